@@ -3,17 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest -n 2 --dist worksteal
+CORE := --ignore tests/integrations --ignore tests/peers
 
-.PHONY: demo test test-all test-peers test-gpu lint notebooks accuracy bench bench-neighbours bench-gpu
+.PHONY: demo test test-all test-integrations test-peers test-gpu lint notebooks accuracy bench bench-neighbours bench-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo
 
 test: $(VENV)/.test
-	$(PYTEST) -m "not full" --ignore tests/peers
+	$(PYTEST) -m "not full" $(CORE)
 
 test-all: $(VENV)/.test
-	$(PYTEST) --ignore tests/peers
+	$(PYTEST) $(CORE)
+
+test-integrations: $(addprefix $(VENV)/., test integrations mpi onnx sklearn)
+	$(PYTEST) tests/integrations
 
 test-peers: $(VENV)/.test $(VENV)/.peers
 	$(PYTEST) tests/peers
@@ -44,7 +48,7 @@ bench-neighbours: $(VENV)/.peers
 
 # These two need a real card. They use the current interpreter as it is, and install nothing.
 test-gpu:
-	$(PYTHON) -m pytest --gpu --ignore tests/peers
+	$(PYTHON) -m pytest --gpu $(CORE)
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu

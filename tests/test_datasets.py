@@ -220,7 +220,7 @@ class TestDownload:
     def test_without_pooch_gives_a_one_line_hint(self, miniature, server, monkeypatch):
         miniature(f"{server.url}/good")
         monkeypatch.setitem(sys.modules, "pooch", None)
-        with pytest.raises(DataError, match=r"\A.*nnjit\[download\].*\Z"):
+        with pytest.raises(DataError, match=r"\A.*pip install pooch.*\Z"):
             datasets.mnist()
 
     def test_an_unwritable_cache_names_the_setting(self, miniature, server, cache):

@@ -68,7 +68,7 @@ def _download(url: str, limit: int) -> bytes:
         import pooch
     except ImportError:
         raise DataError(
-            'Downloading needs pooch: pip install "nnjit[download]", or pass root= a folder of IDX files.'
+            "Downloading needs pooch: run `pip install pooch`, or pass root= a folder of IDX files."
         ) from None
     # Not `pooch.retrieve`, which can only check the sum of the compressed file.
     body = _BoundedBuffer(limit)

@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from nnjit.extras import needed_for
 from nnjit.testing.maker import Maker, Recipe
 
 
@@ -19,10 +20,8 @@ def arrays(dtype: DTypeLike = "float32", *, most: int = 9, least_axes: int = 0) 
 
 
 def _strategy(recipe: Callable[[Maker], Any], dtype: DTypeLike, few: bool) -> Any:
-    try:
+    with needed_for("A strategy", install="hypothesis"):
         from hypothesis import strategies
-    except ImportError as error:
-        raise ImportError("Strategies need Hypothesis: run `pip install hypothesis`. `check_op` does not.") from error
 
     def drawn(draw: Any) -> Any:
         return recipe(Maker(lambda least, most: draw(strategies.integers(least, most)), dtype, few))
