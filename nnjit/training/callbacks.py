@@ -24,9 +24,14 @@ class Callback:
     """Override what you need. To end training, set `self.model.stop_training = True`.
 
     Epochs and steps count from 0, over all of a model's training. `logs` has the loss and the metrics by name.
+
+    Attributes:
+        rank_zero_only: set it in a callback that prints, plots or writes files. In a `fit` with a group, the other
+            ranks then leave it out.
     """
 
     model: Model
+    rank_zero_only = False
 
     def on_train_begin(self) -> None:
         pass
@@ -123,6 +128,8 @@ class StopAt(Monitoring):
 
 class Checkpoint(Monitoring):
     """Save the model after each epoch, or with `monitor` after each best one. "{epoch}" in `path` counts from 1."""
+
+    rank_zero_only = True
 
     def __init__(self, path: str | os.PathLike[str], *, monitor: str | None = None, mode: str = "auto") -> None:
         super().__init__(monitor, mode)
