@@ -11,10 +11,12 @@ import hashlib
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
+
+from nnjit.backends import notice
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -33,10 +35,18 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     if content is not None:
         statistics["loaded"] += 1
         return content
-    content = build()
-    statistics["compiled"] += 1
+    with compiling():
+        content = build()
     _store(path, content)
     return content
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """The context in which either back end compiles a kernel."""
+    with notice.while_compiling():
+        yield
+    statistics["compiled"] += 1
 
 
 def _load(path: Path) -> bytes | None:

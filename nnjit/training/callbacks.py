@@ -49,6 +49,9 @@ class Callback:
         """`directions` has each name that will be in an epoch's logs, and whether higher is better."""
         self.model = model
 
+    def _after_steps(self) -> None:
+        """Called whenever `fit` is back in Python anyway, which is about every 100 ms."""
+
 
 class Monitoring(Callback):
     def __init__(self, monitor: str | None, mode: str) -> None:

@@ -62,6 +62,8 @@ class Fit:
                 losses = self.objective.batch_losses(burst)
                 history.steps += losses.tolist()
                 progress.stepped(len(losses), losses.mean())
+                for callback in self.callbacks:
+                    callback._after_steps()
                 for callback in listeners:
                     callback.on_step_end(runtime.state.steps - 1, self.objective.report(burst))
                 if self.model.stop_training:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nnjit.nn.options import listed
-from nnjit.training.figures import new_figure
+from nnjit.training.curves import curves
 
 
 class History(Mapping[str, list[float]]):
@@ -22,10 +22,12 @@ class History(Mapping[str, list[float]]):
     def __init__(self) -> None:
         self.steps: list[float] = []
         self.epochs: list[int] = []
+        self._epoch_ends: list[int] = []  # how many steps there had been
         self._values: dict[str, list[float]] = {}
 
     def _add(self, epoch: int, report: Mapping[str, float]) -> None:
         self.epochs.append(epoch)
+        self._epoch_ends.append(len(self.steps))
         for name, value in report.items():
             self._values.setdefault(name, []).append(value)
 
@@ -46,14 +48,4 @@ class History(Mapping[str, list[float]]):
 
     def plot(self) -> Any:
         """A Matplotlib figure with a panel for the loss and for each metric."""
-        names = [name for name in self if not name.startswith("val_")] or ["loss"]
-        figure, panels = new_figure(len(names), width=4.5 * len(names), height=3.2)
-        for name, panel in zip(names, panels, strict=True):
-            for key, label in (name, "training"), (f"val_{name}", "validation"):
-                if key in self:
-                    panel.plot([epoch + 1 for epoch in self.epochs], self[key], marker=".", label=label)
-            panel.set(xlabel="epoch", title=name)
-            panel.locator_params(axis="x", integer=True)
-        if self.epochs:
-            panels[0].legend()
-        return figure
+        return curves(self)

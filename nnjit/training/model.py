@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nnjit import saving
+from nnjit.backends import notice
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DataError, DeviceError
 from nnjit.graph import BATCH
@@ -153,6 +154,7 @@ class Model:
         shuffle, verbose = flag("shuffle", shuffle), flag("verbose", verbose)
         callbacks, objective = as_callbacks(callbacks), self._required_objective()
         with self._changing, ExitStack() as stack:
+            stack.enter_context(notice.allowed(verbose))
             checker = copy.copy(self._checker)
             opener = Opener(stack, self._runtime, checker, epochs, batch_size, self._seed if shuffle else None)
             sources = opener.open(x, y, sample_weight, class_weight, validation_data, validation_split)
@@ -334,6 +336,11 @@ class Model:
         with self._changing:
             return reports.explain(self._runtime, self._objective, whole_number("batch_size", batch_size))
 
+    def draw(self) -> Any:
+        """A Matplotlib figure of the layers and what flows between them, coloured by device."""
+        with self._changing, fork_delayed():
+            return reports.drawing(self._runtime.state)
+
     def profile(self, x: Any, y: Any = None) -> Profile:
         """The time of each kernel in a training step on this batch, or without `y` in inference. It changes nothing."""
         twin = copy.deepcopy(self)
@@ -345,6 +352,9 @@ class Model:
     def __repr__(self) -> str:
         count = sum(self._network.weights[name].spec.size for name in self._network.parameters)
         return f"<Model with {count:,} parameters on {' and '.join(sorted(set(self.placement.values())))}>"
+
+    def _repr_html_(self) -> str:
+        return reports.overview(repr(self), self._runtime, self._objective, self._epochs)
 
     def _required_objective(self) -> Objective:
         if self._objective is None:

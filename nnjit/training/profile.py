@@ -47,7 +47,7 @@ class Profile(Report):
         """A Matplotlib figure of the slowest kernels."""
         slowest = sorted(self.timings, key=lambda timing: timing.seconds)[-20:]
         figure, [panel] = new_figure(1, width=8, height=0.8 + 0.25 * len(slowest))
-        labels = [f"{timing.layer}: {timing.op}" for timing in slowest]
+        labels = [f"{timing.layer}: {timing.op}".removeprefix(": ").replace("$", r"\$") for timing in slowest]
         bars = panel.barh(range(len(slowest)), [1e6 * timing.seconds for timing in slowest], tick_label=labels)
         panel.bar_label(bars, [f"{timing.gflops:.0f} GFLOP/s" * bool(timing.flops) for timing in slowest], padding=3)
         panel.set_xlabel("microseconds")

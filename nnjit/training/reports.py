@@ -1,23 +1,29 @@
-"""`Model.summary` and `Model.explain`. Neither compiles anything."""
+"""How a model describes itself. Nothing here compiles anything."""
 
 from __future__ import annotations
 
+import html
 from collections import Counter, defaultdict
+from typing import Any
 
+from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.compiler.memory import plan_memory
 from nnjit.graph import Graph, Variable
+from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
 from nnjit.nn.objective import Objective
 from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import Jump
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.training.columns import Form
+from nnjit.training.drawing.diagram import diagram_of
 from nnjit.training.examples import Examples
+from nnjit.training.figures import needs_matplotlib
 from nnjit.training.plans import task_graph
 from nnjit.training.runtime import Runtime
 from nnjit.training.state import State
-from nnjit.training.tables import Report, Table, in_bytes
+from nnjit.training.tables import Notes, Report, Table, in_bytes
 from nnjit.training.tasks import Activate, Task, Train
 
 
@@ -40,6 +46,34 @@ def summary(state: State) -> Report:
         Table(("Path", "Layer", "Output", "Parameters", "Device"), rows, numeric=[3]),
         f"{total:,} parameters, {trainable:,} of them trainable; the weights take {in_bytes(nbytes)}.",
     )
+
+
+def overview(title: str, runtime: Runtime, objective: Objective | None, epochs: int) -> str:
+    """HTML: what a model takes, gives and trains with, and its summary folded away."""
+    network = runtime.state.network
+    ends = (", ".join(str(value.spec) for value in values) for values in (network.graph.inputs, network.outputs))
+    facts = {"Shapes": " → ".join(ends)}
+    if objective:
+        facts["Loss"] = ", ".join(_name_of(head.loss) for head in objective.heads)
+        facts["Metrics"] = ", ".join(head.prefix + metric.name for head in objective.heads for metric in head.metrics)
+        facts["Optimizer"] = repr(runtime.updater.optimizer)
+    facts["Trained"] = f"for {epochs:,} epoch{'s' * (epochs != 1)}" * bool(epochs)
+    lines = [f"{name}: {html.escape(fact)}" for name, fact in facts.items() if fact]
+    return (
+        f"<p><b>{html.escape(title)}</b><br>{'<br>'.join(lines)}</p>"
+        f"<details><summary>Layers</summary>{summary(runtime.state)._repr_html_()}</details>"
+    )
+
+
+def _name_of(loss: Loss) -> str:
+    """A user's own goes by the name of its function."""
+    return getattr(getattr(loss, "formula", loss), "name", type(loss).__name__)
+
+
+def drawing(state: State) -> Any:
+    with needs_matplotlib():
+        from nnjit.training.drawing.painting import painted
+    return painted(diagram_of(state))
 
 
 def usual_step(runtime: Runtime, objective: Objective | None) -> tuple[Task, Examples[Form]]:
@@ -69,7 +103,7 @@ def explain_graph(engine: Engine, graph: Graph, what: str) -> Report:
     graph, steps = engine.schedule(graph)
     rows, passed_over = [], dict[str, None]()
     for node in graph.nodes:
-        kernel, reasons = steps[node].choice
+        kernel, objections = steps[node].choice
         if isinstance(node.op, Jump):
             rows.append((node.scope.layer, node.op.name, "", node.device, "jump"))
         elif kernel or isinstance(node.op, Transfer | HostCall):
@@ -78,26 +112,32 @@ def explain_graph(engine: Engine, graph: Graph, what: str) -> Report:
                 how = "native call" if node.op.is_compiled else "Python call"
             outputs = str(node.outputs[0].spec) + f" and {len(node.outputs) - 1} more" * (len(node.outputs) > 1)
             rows.append((node.scope.layer, node.op.name, outputs, node.device, how))
-            passed_over |= dict.fromkeys(f"{node} passed over {reason}." for reason in reasons)
+            passed_over |= dict.fromkeys(f"{node} passed over {reason}." for reason in objections)
 
     kept, working = Counter[str](), plan_memory(graph).arena_sizes
     for variable in {node.op for node in graph.nodes if isinstance(node.op, Variable)}:
         kept[engine.locations[variable].device] += variable.spec.nbytes
     fusions, transfers = (sum(isinstance(node.op, kind) for node in graph.nodes) for kind in (Fused, Transfer))
     kernels = sum(steps[node].choice.kernel is not None for node in graph.nodes)
+    devices = sorted({*kept, *working})
     notes = [
         f"Kernels: {kernels}. Fusions, marked +: {fusions}. Transfers: {transfers}.",
         *(
             f"Memory on {device}: {in_bytes(kept[device])} of weights and state, and "
             f"{in_bytes(working.get(device, 0))} of intermediate values, besides the kernels' scratch."
-            for device in sorted({*kept, *working})
+            for device in devices
         ),
-        *engine.placer.fallbacks,
-        *passed_over,
+        *(
+            f"{name} is Numba's simulator, not a GPU."
+            for name in devices
+            if getattr(open_device(name), "simulated", False)
+        ),
     ]
+    reasons = [*engine.placer.fallbacks, *passed_over]
     threads, precision = engine.settings.threads, engine.settings.precision
     return Report(
         f"{what}, with precision={precision!r} and threads={threads}.",
         Table(("Layer", "Op", "Output", "Device", "Kernel"), rows),
         "\n".join(notes),
+        *[Notes("Why these devices and kernels", reasons)] * bool(reasons),
     )

@@ -6,6 +6,10 @@ import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from nnjit.training.figures import colour_of
+
+MOST_OPEN_NOTES = 4
+
 
 class Table(NamedTuple):
     header: Sequence[str]
@@ -24,24 +28,43 @@ class Table(NamedTuple):
         )
 
     def html(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            sides = ("right" if index in self.numeric else "left" for index in range(len(cells)))
-            each = (
-                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-                for side, cell in zip(sides, cells, strict=True)
-            )
-            return f"<tr>{''.join(each)}</tr>"
+        """It sets no background and no colour of text, so that it suits any theme. Empty columns are left out."""
+        columns = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
+
+        def cell(tag: str, index: int, text: str) -> str:
+            side, content = "right" if index in self.numeric else "left", html.escape(text)
+            if tag == "td" and self.header[index] == "Device" and text:
+                content = f'<span style="color:{colour_of(text)}">&#9632;</span>&nbsp;{content}'
+            return f'<{tag} align="{side}" style="text-align:{side}">{content}</{tag}>'  # some viewers drop styles
+
+        def line(tag: str, texts: Sequence[str]) -> str:
+            return f"<tr>{''.join(cell(tag, index, texts[index]) for index in columns)}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
         return f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
 
 
+class Notes(NamedTuple):
+    """In HTML, a list that starts folded if it is long."""
+
+    title: str
+    lines: Sequence[str]
+
+    def text(self) -> str:
+        return "\n".join([f"{self.title}:", *(f"- {line}" for line in self.lines)])
+
+    def html(self) -> str:
+        items = "".join(f"<li>{html.escape(line)}</li>" for line in self.lines)
+        state = " open" * (len(self.lines) <= MOST_OPEN_NOTES)
+        return f"<details{state}><summary>{html.escape(self.title)}</summary><ul>{items}</ul></details>"
+
+
 class Report(str):
     """A string, which shows without quotes at a prompt."""
 
-    _parts: tuple[Table | str, ...]
+    _parts: tuple[Table | Notes | str, ...]
 
-    def __new__(cls, *parts: Table | str) -> Self:
+    def __new__(cls, *parts: Table | Notes | str) -> Self:
         report = super().__new__(cls, "\n\n".join(part if isinstance(part, str) else part.text() for part in parts))
         report._parts = parts
         return report

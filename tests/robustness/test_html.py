@@ -6,6 +6,7 @@ import nnjit as nj
 from tests.nets import floats
 
 MARKUP = "</td></table><img src=x onerror='alert(\"&amp;\")'><!--"
+PLAIN = {"table", "thead", "tbody", "tr", "th", "td", "p", "br", "b", "span", "details", "summary", "style", "align"}
 
 
 class Page(HTMLParser):
@@ -42,9 +43,9 @@ def model(request, tmp_path):
 
 def test_names_stay_text(model):
     reports = (model.summary(), "Class"), (model.explain(), "function"), (model.profile(floats(2, 4)), "function")
-    for report, named in reports:
+    for report, named in (*reports, (model, "Class")):
         page = Page(report)
-        assert page.tags <= {"table", "thead", "tbody", "tr", "th", "td", "p", "br", "style"}
+        assert page.tags <= PLAIN
         assert "layer" + MARKUP in page.text
         assert named + MARKUP in page.text
 
@@ -52,3 +53,15 @@ def test_names_stay_text(model):
 def test_names_in_the_notes_below_a_table_stay_text():
     page = Page(nj.training.tables.Report(f"{MARKUP}\n{MARKUP}"))
     assert (page.tags, page.text) == ({"p", "br"}, 2 * MARKUP)
+    page = Page(nj.training.tables.Report(nj.training.tables.Notes(MARKUP, [MARKUP])))
+    assert (page.tags, page.text) == ({"details", "open", "summary", "ul", "li"}, 2 * MARKUP)
+
+
+def test_the_names_of_a_loss_and_a_metric_stay_text():
+    def own(prediction, target):
+        return ((prediction - target) ** 2).sum(1)
+
+    own.__name__ = f"own{MARKUP}."
+    page = Page(nj.Model(nj.Linear(1), (4,), loss=own, metrics=[own], device="cpu"))
+    assert page.tags <= PLAIN
+    assert page.text.count(own.__name__) == 2

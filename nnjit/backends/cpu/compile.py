@@ -24,7 +24,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import runtime_build_excinfo_struct
 
-from nnjit.backends.cache import cached, statistics
+from nnjit.backends.cache import cached, compiling
 from nnjit.backends.cpu import host
 from nnjit.backends.fingerprint import fingerprint
 from nnjit.interruptions import fork_delayed
@@ -62,7 +62,8 @@ def _new_entry(kernel: Any, signature: tuple[types.Type, ...]) -> int:
     if not isinstance(kernel, CPUDispatcher):
         raise TypeError(f"A CPU kernel must be decorated with `@njit`, with NUMBA_DISABLE_JIT unset; got {kernel!r}.")
     if kernel.targetoptions.get("_nrt", True):
-        return _link(kernel, signature)
+        with compiling():
+            return _link(kernel, signature)
     name = fingerprint(kernel, signature, _compile, host.CPU_NAME, host.CPU_FEATURES, host.VECTOR_UNIT)
     return _load(cached(f"cpu-{name}", functools.partial(_compile, kernel, signature)))
 
@@ -149,7 +150,6 @@ def _link(kernel: Any, signature: tuple[types.Type, ...]) -> int:
     library.add_ir_module(_entry_module(result, name))
     library.add_linking_library(result.library)
     _owners.append((caller, library))
-    statistics["compiled"] += 1
     return library.get_pointer_to_function(name)
 
 

@@ -1,0 +1,4 @@
+"""`Model.draw`.
+
+network --diagram.py--> cards and arrows --layout.py--> positions --painting.py--> figure
+"""
