@@ -49,7 +49,7 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     write_atomically(path, content)
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], content: bytes | bytearray) -> None:
     """Whatever happens, `path` holds what it held before or all of `content`. A link to it stays a link."""
     target = Path(path).resolve()
     if not target.parent.is_dir():

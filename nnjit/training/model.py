@@ -16,6 +16,7 @@ from nnjit import saving
 from nnjit.backends import notice
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DataError, DeviceError
+from nnjit.extras import needed_for
 from nnjit.graph import BATCH
 from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.nn.init import initial_value
@@ -293,6 +294,15 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that `nnjit.load` needs to predict or to train on. The file appears whole or not at all."""
         saving.write(_checked_path(path), self._snapshot())
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write what `predict` computes as an ONNX file, for any batch size. It appears whole or not at all."""
+        path = _checked_path(path)
+        with fork_delayed(), needed_for("`export_onnx`", install="onnx"):
+            from nnjit.exporting import export
+        with self._changing:
+            state, weights = self._runtime.state, self._runtime.state.read()
+        export(path, self._network, weights, state.mode(training=False))
 
     def _snapshot(self) -> Snapshot:
         with self._changing:

@@ -1,0 +1,154 @@
+"""Each op and each scalar primitive computes in ONNX Runtime what its reference does."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nnjit as nj
+from nnjit.backends.reference import interpret
+from nnjit.exporting.primitives import FORMS
+from nnjit.exporting.rules import REFUSALS, RULES, SOURCES
+from nnjit.graph import Op
+from nnjit.nn.modal import Modal
+from nnjit.ops import conv, elementwise, feed, index, jumps, plumbing, pool, reduce
+from nnjit.scalar import Formula
+from nnjit.scalar.expression import COMPOSITES, apply, call
+from nnjit.scalar.primitives import PRIMITIVES
+from nnjit.testing import assert_close, cases
+from nnjit.testing.table import ROWS
+from tests.compiler.graphs import programs
+from tests.control.programs import PYTHON, Program, matrices
+from tests.control.test_random_programs import TOLERANCE
+from tests.integrations.onnx_files import Exported, assert_all_close, traced
+from tests.ops.test_array_functions import PROGRAMS, X, traced_for_any_batch
+
+both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+# The compiler and the training loop add these, so no net holds one.
+NEVER_IN_A_NET = {
+    *(elementwise.Update, reduce.SquaredNorm, feed.TakeBatch, feed.Record),
+    *(plumbing.Transfer, plumbing.Relayout, plumbing.Fused, jumps.Slot, jumps.Enter, jumps.Leave, jumps.End),
+}
+
+
+def leaves(cls):
+    own = [subclass for subclass in cls.__subclasses__() if subclass.__module__.startswith("nnjit.")]
+    return set().union(*map(leaves, own)) if own else {cls}
+
+
+def test_every_op_has_a_rule_or_a_reason():
+    groups = [RULES.keys(), REFUSALS.keys(), SOURCES, leaves(Modal), NEVER_IN_A_NET]
+    assert set().union(*groups) == leaves(Op)
+    assert sum(map(len, groups)) == len(leaves(Op))
+
+
+def test_every_primitive_has_a_form():
+    assert FORMS.keys() == PRIMITIVES.keys()
+
+
+@both_floats
+@pytest.mark.parametrize("op_type", [op for op in ROWS if op in RULES], ids=lambda op_type: op_type.__name__)
+@given(data=st.data())
+def test_a_rule_matches_the_reference(op_type, dtype, data):
+    is_slow = dtype == np.float64 and op_type in (conv.Conv2d, pool.AvgPool2d)  # in ONNX's own evaluator
+    op, arrays = data.draw(cases(ROWS[op_type], dtype, few=is_slow))
+    if getattr(op, "kind", None) == "sum" and arrays[0].dtype.kind == "i":
+        arrays = [arrays[0] % 2**32]  # ONNX Runtime adds integers up as float64
+    # Only an index that the graph computes has a result when it is out of range.
+    graph = traced((lambda table, indices: op(table, indices + 1)) if op_type is index.Take else op, *arrays)
+    assert_all_close(Exported.of_graph(graph).in_any_runtime(*arrays), interpret(graph, arrays, {}))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_array_function_at_any_batch_size(name):
+    exported = Exported.of_graph(traced_for_any_batch(PROGRAMS[name]))
+    for x in X, X[:2], np.concatenate([X, -X, X + 1]):
+        [actual], expected = exported(x), np.asarray(PROGRAMS[name](x))
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected)
+
+
+@settings(max_examples=100)
+@given(programs(effects=False))
+def test_a_random_graph(program):
+    weights = {variable.path: contents for variable, (_, contents) in program.variables.items()}
+    expected = program.expected()[: len(program.graph.outputs)]
+    assert_all_close(Exported.of_graph(program.graph, weights)(*program.arrays), expected)
+
+
+class PureProgram(Program):
+    """Without host functions. Each toss is of the signs of the inputs, so no branch hangs on a rounding error."""
+
+    def __call__(self, a, b):
+        self.wave, self.note, self.toss = np.sin, lambda tag, x: None, lambda: a[0, 0] * b[0, 0] > 0
+        return super().__call__(a, b)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_of_branches_and_loops(seed):
+    (a, b), python = matrices(seed), PureProgram(seed, PYTHON)
+    exported = Exported.of_graph(traced(PureProgram(seed), a, b))
+    for first in a, -a:
+        assert_all_close(exported(first, b), python(first.astype(float), b.astype(float)), TOLERANCE)
+
+
+SIZES = [0, 1e-20, 1e-7, 1e-3, 0.3, 0.5, 1, 1.24, 1.26, 1.49, 2, 2.5, 3, 7, 17, 30, 89, 1e4, 1e30, math.inf]
+NUMBERS = [math.nan, *SIZES, *(-size for size in SIZES[1:])]
+INTEGERS = [0, 1, -1, 2, -2, 7, -7, 2**31 + 5, 2**55 + 1, 2**63 - 1, -(2**63)]
+
+
+def computed_and_defined(function, arity, numbers, dtype):
+    """`function` of every combination of the numbers: by the export, and by NumPy at its most precise."""
+    arrays = list(np.array(list(itertools.product(numbers, repeat=arity)), dtype).T.copy())
+    op = elementwise.Map(Formula.trace(function, arity, "tested"), np.dtype(dtype))
+    graph = traced(op, *arrays)
+    [actual], [expected] = Exported.of_graph(graph)(*arrays), interpret(graph, arrays, {})
+    with np.errstate(over="ignore"):
+        return actual, expected.astype(actual.dtype)
+
+
+def assert_digits_agree(actual, expected, roundings):
+    """Each number by its own size, down to where the subnormals start."""
+    if actual.dtype.kind == "f":
+        limits = np.finfo(actual.dtype)
+        np.testing.assert_allclose(actual, expected, rtol=roundings * limits.eps, atol=limits.tiny)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@both_floats
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_primitive_keeps_its_digits_near_zero_and_in_the_tails(name, dtype):
+    def function(*xs):
+        return -apply(name, *xs) if name == "sigmoid" else apply(name, *xs)  # alone, it would be the layer
+
+    assert_digits_agree(*computed_and_defined(function, len(PRIMITIVES[name].takes), NUMBERS, dtype), roundings=32)
+
+
+@pytest.mark.parametrize("name", [name for name, primitive in PRIMITIVES.items() if primitive.integral])
+def test_a_primitive_of_integers_is_exact(name):
+    actual, expected = computed_and_defined(lambda *xs: apply(name, *xs), len(PRIMITIVES[name].takes), INTEGERS, int)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("name", sorted(COMPOSITES.keys() - {"divmod"}))
+def test_a_composite_function(name):
+    arity = 3 if name == "clip" else getattr(getattr(np, name), "nin", 1)
+    numbers = [x for x in NUMBERS if not 100 < abs(x) < math.inf and not 0 < abs(x) < 1e-7 and abs(x) != 89]
+    assert_digits_agree(*computed_and_defined(lambda *xs: call(name, *xs), arity, numbers, np.float32), roundings=32)
+
+
+def test_seeded_random_numbers_are_the_same_numbers():
+    def noisy(x):
+        seed = nj.ops.argmax(x[0, 0])
+        noise = nj.ops.random_uniform(x.shape, seed=seed) + nj.ops.random_normal(x.shape, seed=7)
+        return nj.ops.dropout(x + noise, 0.5, seed=seed + 1)
+
+    graph = traced_for_any_batch(noisy)
+    exported = Exported.of_graph(graph)
+    for x in X, X[3:]:
+        assert_all_close(exported(x), interpret(graph.with_batch(len(x)), [x], {}))
