@@ -61,10 +61,15 @@ def reduction_view(call: Call) -> tuple[Array, Array]:
     return x, output.reshape(x.shape[0], x.shape[2])
 
 
+def as_matrix(array: Array) -> Array:
+    """A row-major array with all axes but the last as one."""
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
 def as_rows(call: Call) -> list[Array]:
     """The inputs and outputs, with those that have the first input's rank as matrices, innermost axis across."""
     rank = call.inputs[0].ndim
-    return [x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.ndim == rank else x for x in call.stored]
+    return [as_matrix(x) if x.ndim == rank else x for x in call.stored]
 
 
 def places(array: Array) -> Walk:

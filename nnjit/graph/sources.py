@@ -35,7 +35,7 @@ class Constant(Op):
 class Variable(Op):
     """State that outlives a run: a weight, an optimizer's slot, a counter. Call it for its value.
 
-    Its array is kept in a `State`, outside every graph and plan.
+    Its array is kept by an engine, outside every graph and plan.
     """
 
     path: str

@@ -4,26 +4,17 @@ At a kink the gradient is PyTorch's, which decides the side that each comparison
 """
 
 import math
-import numbers
 
 import numpy as np
 
 from nnjit import scalar
-from nnjit.errors import DataError
 from nnjit.graph import Value
+from nnjit.ops.checks import real_number
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import Formula, Scalar, where
 
-__all__ = ["clipped_relu", "elu", "gelu", "identity", "leaky_relu", "relu", "sigmoid", "softplus", "swish", "tanh"]
-
 RELU, SIGMOID = (Formula.trace(function, 1) for function in (scalar.relu, scalar.sigmoid))  # to recognise them by
-
-
-def _finite(name: str, option: float) -> float:
-    if not isinstance(option, numbers.Real) or not math.isfinite(option):
-        raise DataError(f"`{name}` must be a finite number, but got {option!r}.")
-    return float(option)
 
 
 @array_function("x")
@@ -41,7 +32,7 @@ def relu(x: Value) -> Value:
 @array_function("x")
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     """x where it is positive, and negative_slope * x elsewhere."""
-    return elementwise(_leaky_relu, x, _finite("negative_slope", negative_slope))
+    return elementwise(_leaky_relu, x, real_number("negative_slope", negative_slope))
 
 
 def _leaky_relu(x: Scalar, slope: float) -> Scalar:
@@ -51,9 +42,7 @@ def _leaky_relu(x: Scalar, slope: float) -> Scalar:
 @array_function("x")
 def clipped_relu(x: Value, ceiling: float) -> Value:
     """min(max(x, 0), ceiling), which PyTorch calls `hardtanh(x, 0, ceiling)`."""
-    if _finite("ceiling", ceiling) <= 0:
-        raise DataError(f"`ceiling` must be above 0, but got {ceiling!r}.")
-    return elementwise(_clipped_relu, x, float(ceiling))
+    return elementwise(_clipped_relu, x, real_number("ceiling", ceiling, least=0, exclusive=[0]))
 
 
 def _clipped_relu(x: Scalar, ceiling: float) -> Scalar:
@@ -63,7 +52,7 @@ def _clipped_relu(x: Scalar, ceiling: float) -> Scalar:
 @array_function("x")
 def elu(x: Value, alpha: float = 1.0) -> Value:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
-    return elementwise(_elu, x, _finite("alpha", alpha))
+    return elementwise(_elu, x, real_number("alpha", alpha))
 
 
 def _elu(x: Scalar, alpha: float) -> Scalar:

@@ -97,7 +97,7 @@ def cross_entropy(prediction: Any, target: Any) -> Any:
     traced label that is out of range makes the loss NaN.
     """
     if not isinstance(target, Value) and np.ndim(target) + 1 == len(np.shape(prediction)):
-        check_labels(np.asarray(target), np.shape(prediction)[-1], "target")
+        _check_labels(np.asarray(target), np.shape(prediction)[-1])
     return _cross_entropy(prediction, target)
 
 
@@ -113,13 +113,13 @@ def _poison_bad_label(loss: Any, label: Any, classes: Any) -> Any:
     return scalar.where((label >= 0) & (label < classes), loss, np.nan)
 
 
-def check_labels(labels: np.ndarray, classes: int, name: str, first_row: int = 0) -> None:
+def _check_labels(labels: np.ndarray, classes: int) -> None:
     if labels.dtype.kind not in "biuf":
-        raise DataError(f"`{name}` must hold integer labels, but its dtype is {labels.dtype}.")
+        raise DataError(f"`target` must hold integer labels, but its dtype is {labels.dtype}.")
     wrong = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
     if wrong.any():
         place = np.argwhere(np.atleast_1d(wrong))[0]
         raise DataError(
-            f"`{name}` has the label {np.atleast_1d(labels)[tuple(place)]} in row {first_row + place[0]}, but "
+            f"`target` has the label {np.atleast_1d(labels)[tuple(place)]} in row {place[0]}, but "
             f"with {classes} outputs a label must be an integer from 0 to {classes - 1}."
         )

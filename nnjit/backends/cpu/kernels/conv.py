@@ -9,74 +9,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnjit.backends.cpu.compile import njit
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
+from nnjit.backends.cpu.kernels.images import (
+    cached_images,
+    copy_interior,
+    corner_offsets,
+    each_threads_images,
+    padded_images,
+    tap_offsets,
+)
 from nnjit.backends.cpu.kernels.product import Product, multiply
-from nnjit.backends.cpu.kernels.product_shards import CACHED_BYTES, cost, launch_products, new_panel
-from nnjit.backends.cpu.program import CpuProgram, Launch, chunks, streaming
+from nnjit.backends.cpu.kernels.product_shards import cost, launch_products, new_panel
+from nnjit.backends.cpu.program import CpuProgram, Launch, chunks
 from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import images_by_filters, images_by_images
 from nnjit.backends.registry import Call, kernel
-from nnjit.backends.strides import offsets
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
-from nnjit.ops.window import Window
-
-
-@njit
-def clear(vector: np.ndarray) -> None:
-    for i in range(len(vector)):
-        vector[i] = 0
-
-
-@njit
-def copy_lines(source: np.ndarray, source_corner: tuple, target: np.ndarray, target_corner: tuple, size: tuple) -> None:
-    """Copy a rectangle of each image. The arrays are (images, lines, width * channels)."""
-    for image in range(len(source)):
-        for line in range(size[0]):
-            source_line = source[image, source_corner[0] + line, source_corner[1] :]
-            target_line = target[image, target_corner[0] + line, target_corner[1] :]
-            for i in range(size[1]):
-                target_line[i] = source_line[i]
-
-
-def copy_interior(window: Window, source: np.ndarray, target: np.ndarray) -> Launch:
-    """Copy images into the middle of padded ones, or back out."""
-    channels = source.shape[-1]
-
-    def place(images: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
-        top, left = (0, 0) if images.shape[1:3] == window.image else window.before
-        return images.reshape(*images.shape[:2], -1), (top, left * channels)
-
-    return copy_lines, *place(source), *place(target), (window.image[0], window.image[1] * channels)
-
-
-def cached_images(images: np.ndarray) -> int:
-    return max(1, CACHED_BYTES * len(images) // images.nbytes)
-
-
-def padded_images(program: CpuProgram, window: Window, x: np.ndarray) -> np.ndarray:
-    if window.padded == window.image or not len(x):
-        return x
-    padded = program.scratch((len(x), *window.padded, x.shape[-1]), x.dtype)
-
-    def pad(part: slice) -> Iterator[Launch]:
-        for images in chunks(part, cached_images(padded)):
-            yield clear, padded[images].reshape(-1)
-            yield copy_interior(window, x[images], padded[images])
-
-    program.launch_shards(map(pad, program.split(len(x), streaming(x, padded))))
-    return padded
-
-
-def corner_offsets(window: Window, images: int, channels: int) -> np.ndarray:
-    line = window.padded[1] * channels
-    strides = window.padded[0] * line, window.stride[0] * line, window.stride[1] * channels
-    return offsets((images, *window.output), strides)
-
-
-def tap_offsets(window: Window, channels: int, groups: int) -> np.ndarray:
-    strides = window.dilation[0] * window.padded[1] * channels, window.dilation[1] * channels, 1
-    return offsets((*window.size, channels // groups), strides)
 
 
 def _launch_groups(
@@ -99,14 +48,8 @@ def tiled_conv(program: CpuProgram, call: Call) -> None:
     rehearse_rivals(program, call)
     x, weight, *_ = call.stored
     window, channels = call.op.window, x.shape[-1]
-    _launch_groups(
-        program,
-        call,
-        x,
-        corner_offsets(window, len(x), channels),
-        tap_offsets(window, channels, call.op.groups),
-        weight,
-    )
+    taps = tap_offsets(window, channels, call.op.groups)
+    _launch_groups(program, call, x, corner_offsets(window, len(x), channels), taps, weight)
 
 
 @kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images)
@@ -124,11 +67,8 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     upstream, weight, gradient = call.stored
     window, groups, channels, filters = call.op.window, call.op.groups, gradient.shape[-1], weight.shape[-1]
     at_once = min(len(gradient), cached_images(gradient))
-    corners, taps, depths = (
-        corner_offsets(window, at_once, channels),
-        tap_offsets(window, channels, groups),
-        filters // groups,
-    )
+    corners, taps = corner_offsets(window, at_once, channels), tap_offsets(window, channels, groups)
+    depths = filters // groups
     pixels, depth_offsets = np.arange(len(corners)) * filters, np.arange(depths)
     # Taps that are neighbours in the image make one wide product.
     run = channels * window.size[1] if groups == window.dilation[1] == 1 else channels // groups
@@ -143,10 +83,10 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
                 c=c[taps[index * run] + group * channels // groups :],
             )
 
-    def shard(part: slice) -> Iterator[Launch]:
+    def shard(pieces: list[slice]) -> Iterator[Launch]:
         panel, is_padded = new_panel(program, gradient.dtype), window.padded != window.image
         padded = program.scratch((at_once * is_padded, *window.padded, channels), gradient.dtype)
-        for images in chunks(part, at_once):
+        for images in pieces:
             sums = padded[: images.stop - images.start] if is_padded else gradient[images]
             yield clear, sums.reshape(-1)
             yield from ((multiply, product, panel) for product in products(images, sums))
@@ -155,4 +95,4 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
             yield from epilogue_of_samples(call, images)
 
     one_image = sum(map(cost, products(slice(0, 1), gradient)))
-    program.launch_shards(map(shard, program.split(len(gradient), len(gradient) * one_image)))
+    program.launch_shards(map(shard, each_threads_images(program, gradient, len(gradient) * one_image)))

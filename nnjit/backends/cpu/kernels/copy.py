@@ -1,4 +1,4 @@
-"""Copies that change how an array lies in memory."""
+"""Clearing an array, and copies that change how one lies in memory."""
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, offsets, walk
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.reduce import Broadcast
+
+
+@njit
+def clear(vector: np.ndarray) -> None:
+    for i in range(len(vector)):
+        vector[i] = 0
 
 
 @njit
@@ -54,11 +60,8 @@ def strided_copy(program: CpuProgram, call: Call) -> None:
 
     if y.dtype.kind == "f" and strides[0][-1] > 1 and 1 in strides[0]:
         across = strides[0].index(1)  # the source's innermost axis
-        matrices, steps, (height, width) = (
-            starts(across),
-            (strides[0][-1], strides[1][across]),
-            (shape[-1], shape[across]),
-        )
+        matrices, steps = starts(across), (strides[0][-1], strides[1][across])
+        height, width = shape[-1], shape[across]
         if len(matrices) > 1:
             parts = [(matrices[part], height) for part in program.split(len(matrices), cost)]
         else:

@@ -9,12 +9,8 @@ from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
-from nnjit.backends.strides import flat, steps
+from nnjit.backends.strides import as_matrix, flat, steps
 from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
-
-
-def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, array.shape[-1])
 
 
 def _launch_matmul(program: CpuProgram, call: Call, a: np.ndarray, b: np.ndarray, *bias: np.ndarray) -> None:
@@ -31,16 +27,16 @@ def _launch_matmul(program: CpuProgram, call: Call, a: np.ndarray, b: np.ndarray
 def tiled_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
     rehearse_rivals(program, call)
-    _launch_matmul(program, call, _rows(x), weight.T, *bias)
+    _launch_matmul(program, call, as_matrix(x), weight.T, *bias)
 
 
 @kernel(LinearInputGradient, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST), fuses=any_formula)
 def tiled_linear_input_gradient(program: CpuProgram, call: Call) -> None:
     upstream, weight = call.inputs
-    _launch_matmul(program, call, _rows(upstream), weight)
+    _launch_matmul(program, call, as_matrix(upstream), weight)
 
 
 @kernel(LinearWeightGradient, "cpu", layouts=fixed(output=OUTPUTS_LAST))
 def tiled_linear_weight_gradient(program: CpuProgram, call: Call) -> None:
     upstream, x = call.inputs
-    _launch_matmul(program, call, _rows(x).T, _rows(upstream))
+    _launch_matmul(program, call, as_matrix(x).T, as_matrix(upstream))

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.kernels.conv import (
-    cached_images,
-    clear,
+from nnjit.backends.cpu.kernels.copy import clear
+from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
+from nnjit.backends.cpu.kernels.images import (
     copy_interior,
     corner_offsets,
+    each_threads_images,
     padded_images,
     tap_offsets,
 )
-from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
 from nnjit.backends.cpu.kernels.reduce import launch_sum
-from nnjit.backends.cpu.program import CpuProgram, Launch, chunks, streaming
+from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.device import Settings
@@ -39,9 +39,8 @@ def slide(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, of
                 count, corner = channels - channel, corners[window] + channel
                 total = load(bias, channel, count) if len(bias) else filled(x, 0)
                 for tap in range(len(taps)):
-                    total = total + load(source, corner + taps[tap], count) * load(
-                        weight, tap * channels + channel, count
-                    )
+                    factor = load(weight, tap * channels + channel, count)
+                    total = total + load(source, corner + taps[tap], count) * factor
                 store(target, window * channels + channel, count, total)
 
 
@@ -85,12 +84,11 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 
 def _prepared(program: CpuProgram, call: Call, images: np.ndarray) -> tuple[Offsets, list[list[slice]]]:
-    """The offsets, and each thread's images, a cacheful at a time."""
+    """The offsets, and each thread's images."""
     rehearse_rivals(program, call)
     window, channels = call.op.window, call.op.groups
     offsets = corner_offsets(window, 1, channels), tap_offsets(window, channels, channels)
-    parts = program.split(len(images), streaming(images) * len(offsets[1]) / 4)
-    return offsets, [chunks(part, cached_images(images)) for part in parts]
+    return offsets, each_threads_images(program, images, streaming(images) * len(offsets[1]) / 4)
 
 
 @kernel(Conv2d, "cpu", layouts=images_by_filters, declines=_declines, fuses=any_formula, tuned=True)
@@ -124,13 +122,7 @@ def depthwise_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     program.launch_shards(map(shard, shards))
 
 
-@kernel(
-    Conv2dWeightGradient,
-    "cpu",
-    layouts=images_by_images,
-    declines=_declines,
-    tuned=True,
-)
+@kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images, declines=_declines, tuned=True)
 def depthwise_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     upstream, x, gradient = call.stored
     offsets, shards = _prepared(program, call, upstream)

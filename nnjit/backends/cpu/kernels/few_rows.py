@@ -21,6 +21,7 @@ from nnjit.backends.cpu.tile import add_row, zero_tile
 from nnjit.backends.device import Settings
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, Unprofitable, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.graph import Spec
 from nnjit.ops.dense import Linear
 
@@ -97,7 +98,7 @@ def _has_many_rows(op: Linear, specs: Sequence[Spec], device: Any, settings: Set
 @kernel(Linear, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST), declines=_has_many_rows, fuses=any_formula, tuned=True)
 def few_rows_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
-    x, y = x.reshape(-1, x.shape[-1]), call.output.reshape(-1, len(weight))
+    x, y = as_matrix(x), as_matrix(call.output)
     rehearse_rivals(program, call)
     parts = program.split(len(weight), streaming(weight) / 4, REGISTERS * lanes(y.dtype))
     shards = [[(multiply_rows, x, weight.T, bias[0] if bias else y[0, :0], y, part.start, part.stop)] for part in parts]

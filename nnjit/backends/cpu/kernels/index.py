@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.kernels.conv import clear
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.program import CpuProgram, streaming
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import around_axes, flat

@@ -8,6 +8,7 @@ from nnjit.backends.cpu.kernels.elementwise import any_formula
 from nnjit.backends.cpu.kernels.norm import launch_by_rows
 from nnjit.backends.cpu.program import CpuProgram, streaming
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.norm import LayerNorm, LayerNormInputGradient
 
 
@@ -66,18 +67,14 @@ def unnormalize_each_row(upstream: np.ndarray, x: np.ndarray, weight: np.ndarray
             results[i] = (shares[i] * weight[i] - level - results[i] * slope) * scale
 
 
-def _rows(*arrays: np.ndarray) -> list[np.ndarray]:
-    return [array.reshape(-1, array.shape[-1]) for array in arrays]
-
-
 @kernel(LayerNorm, "cpu", fuses=any_formula)
 def row_layer_norm(program: CpuProgram, call: Call) -> None:
-    (x, y), settings = _rows(call.inputs[0], call.output), (*call.inputs[1:], call.op.eps)
+    (x, y), settings = map(as_matrix, (call.inputs[0], call.output)), (*call.inputs[1:], call.op.eps)
     launch_by_rows(program, call, lambda rows: (normalize_each_row, x[rows], *settings, y[rows]), 2 * streaming(x, y))
 
 
 @kernel(LayerNormInputGradient, "cpu", fuses=any_formula)
 def row_layer_norm_input_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, x, dx), settings = _rows(*call.inputs[:2], call.output), (call.inputs[2], call.op.eps)
+    (upstream, x, dx), settings = map(as_matrix, (*call.inputs[:2], call.output)), (call.inputs[2], call.op.eps)
     cost = 2 * streaming(upstream, x, dx)
     launch_by_rows(program, call, lambda r: (unnormalize_each_row, upstream[r], x[r], *settings, dx[r]), cost)

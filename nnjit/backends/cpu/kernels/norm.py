@@ -10,9 +10,8 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import select
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue
-from nnjit.backends.cpu.kernels.product_shards import CACHED_BYTES
 from nnjit.backends.cpu.kernels.reduce import ROW_BLOCK, ROWS_A_PARTIAL
-from nnjit.backends.cpu.program import CpuProgram, Launch, chunks, streaming
+from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.layouts import channels_last
 from nnjit.backends.registry import Call, kernel

@@ -8,10 +8,10 @@ import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import select
-from nnjit.backends.cpu.kernels.conv import clear
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
-from nnjit.backends.cpu.kernels.product_shards import CACHED_BYTES
-from nnjit.backends.cpu.program import CpuProgram, Launch, chunks, streaming
+from nnjit.backends.cpu.kernels.images import each_threads_images
+from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.cpu.simd import filled, lanes_of, load, load_ahead, store, store_ahead
 from nnjit.backends.layouts import CHANNELS_LAST, fixed
 from nnjit.backends.registry import Call, kernel
@@ -36,7 +36,7 @@ class Cells(NamedTuple):
         covered, ends = self.offsets // channels, self.ends
         windows = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))[np.argsort(covered, kind="stable")]
         counts = np.bincount(covered, minlength=cells)
-        return Cells((windows * channels), counts.cumsum())
+        return Cells(windows * channels, counts.cumsum())
 
 
 @njit
@@ -132,10 +132,8 @@ def _by_image(call: Call) -> list[np.ndarray]:
     return [array.reshape(len(array), -1) for array in call.stored]
 
 
-def _shards(program: CpuProgram, arrays: list[np.ndarray]) -> Iterator[list[slice]]:
-    """Each thread's images, a cacheful at a time."""
-    at_once = max(1, CACHED_BYTES // max(array[0].nbytes for array in arrays))
-    return (chunks(part, at_once) for part in program.split(len(arrays[0]), 2 * streaming(*arrays)))
+def _shards(program: CpuProgram, arrays: list[np.ndarray]) -> list[list[slice]]:
+    return each_threads_images(program, max(arrays, key=np.size), 2 * streaming(*arrays))
 
 
 @kernel(MaxPool2d, "cpu", layouts=fixed(CHANNELS_LAST, output=CHANNELS_LAST), fuses=any_formula)

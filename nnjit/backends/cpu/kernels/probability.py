@@ -11,6 +11,7 @@ from nnjit.backends.cpu.intrinsics import select
 from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.probability import Softmax
 
 NANOSECONDS_AN_ELEMENT = 3
@@ -51,7 +52,7 @@ def _softmax_rows(dtype: np.dtype) -> Any:
 
 @kernel(Softmax, "cpu", layouts=layouts.axis_last)
 def row_softmax(program: CpuProgram, call: Call) -> None:
-    x, y = (array.reshape(-1, array.shape[-1]) for array in call.stored)
+    x, y = map(as_matrix, call.stored)
     largest = program.scratch((len(x),), x.dtype)
     program.launch_shards(
         [(_softmax_rows(x.dtype), x[rows].reshape(-1), y[rows].reshape(-1), x.shape[1], call.op.log, largest[rows])]

@@ -10,7 +10,7 @@ tile-wide strip of `b`, DEPTH rows deep and packed so that it stays in cache whi
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,8 +68,9 @@ class Block(NamedTuple):
     ahead: int  # where in `p.b` the next panel starts, or 0 if it is likely to be in cache
 
 
-def _sweeper(vectors: int, narrower: Callable[..., None] | None) -> Callable[..., None]:
-    rows = VECTOR_UNIT.tile_rows[vectors - 1]
+def _sweeper(vectors: int) -> Callable[..., None]:
+    """The sweep with tiles `vectors` wide. It hands a block that fewer would cover to the next narrower one."""
+    rows, narrower = VECTOR_UNIT.tile_rows[vectors - 1], _sweeper(vectors - 1) if vectors > 1 else None
 
     @njit
     def sweep(p: Product, a: np.ndarray, c: np.ndarray, block: Block, panel: np.ndarray, panel_step: int) -> None:
@@ -100,9 +101,7 @@ def _sweeper(vectors: int, narrower: Callable[..., None] | None) -> Callable[...
     return sweep
 
 
-_sweep: Any = None
-for _vectors in range(1, PANEL_VECTORS + 1):
-    _sweep = _sweeper(_vectors, _sweep)
+_sweep = _sweeper(PANEL_VECTORS)
 
 
 @njit

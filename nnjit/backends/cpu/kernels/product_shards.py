@@ -8,12 +8,11 @@ from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.elementwise import epilogue, launch_epilogue
 from nnjit.backends.cpu.kernels.product import PANEL_BYTES, PANEL_VECTORS, ROW_BLOCK, ROW_MULTIPLE, Product, multiply
 from nnjit.backends.cpu.kernels.reduce import launch_sum
-from nnjit.backends.cpu.program import CpuProgram, Launch, chunks
+from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks
 from nnjit.backends.registry import Call
 from nnjit.backends.strides import flat
 
 NANOSECONDS_A_VECTOR_STEP = 0.3
-CACHED_BYTES = 128 * 1024  # how much output to write before returning to it
 
 
 def new_panel(program: CpuProgram, dtype: np.dtype) -> np.ndarray:

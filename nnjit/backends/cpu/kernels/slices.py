@@ -4,7 +4,7 @@ import numpy as np
 
 from nnjit.backends import layouts
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.kernels.conv import clear
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import CACHE_LINE
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.registry import Call, kernel

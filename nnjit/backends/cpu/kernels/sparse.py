@@ -1,12 +1,11 @@
 """The linear layer over lists. Weights lie as (in, out), so that an index names one stretch of memory."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.kernels.conv import clear
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue
 from nnjit.backends.cpu.program import BYTES_PER_NANOSECOND, CpuProgram, streaming
 from nnjit.backends.cpu.row import add_terms, store_row
@@ -14,6 +13,7 @@ from nnjit.backends.cpu.simd import lanes_of
 from nnjit.backends.cpu.tile import add_row, zero_tile
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.sparse import PADDING, SparseLinear, SparseLinearValueGradient, SparseLinearWeightGradient
 
 STRIP_VECTORS = 8
@@ -95,10 +95,6 @@ def scatter_terms(
                     target[i] += value * source[i]
 
 
-def _rows(*arrays: np.ndarray) -> list[np.ndarray]:
-    return [array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in arrays]
-
-
 def _cost(indices: np.ndarray, outputs: np.ndarray) -> float:
     return (1 + indices.shape[1]) * outputs.nbytes / BYTES_PER_NANOSECOND
 
@@ -106,7 +102,7 @@ def _cost(indices: np.ndarray, outputs: np.ndarray) -> float:
 @kernel(SparseLinear, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST), fuses=any_formula)
 def sparse_linear(program: CpuProgram, call: Call) -> None:
     values, weight, indices, start = call.inputs
-    values, indices, starts, y = _rows(values, indices, start, call.output)
+    values, indices, starts, y = map(as_matrix, (values, indices, start, call.output))
     program.launch_shards(
         [
             (sum_lists, weight.T, indices[part], values[part], starts[part] if len(starts) > 1 else starts, y[part]),
@@ -119,7 +115,7 @@ def sparse_linear(program: CpuProgram, call: Call) -> None:
 @kernel(SparseLinearValueGradient, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def sparse_linear_value_gradient(program: CpuProgram, call: Call) -> None:
     upstream, weight, indices = call.inputs
-    upstream, indices, dvalues = _rows(upstream, indices, call.output)
+    upstream, indices, dvalues = map(as_matrix, (upstream, indices, call.output))
     program.launch_shards(
         [(dot_with_rows, upstream[part], weight.T, indices[part], dvalues[part])]
         for part in program.split(len(indices), _cost(indices, upstream))
@@ -128,7 +124,7 @@ def sparse_linear_value_gradient(program: CpuProgram, call: Call) -> None:
 
 @kernel(SparseLinearWeightGradient, "cpu", layouts=fixed(output=OUTPUTS_LAST))
 def sparse_linear_weight_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, values, indices), dweight = _rows(*call.inputs), call.output.T
+    (upstream, values, indices), dweight = map(as_matrix, call.inputs), call.output.T
     program.launch_shards(
         [(scatter_terms, upstream, values, indices, part.start, dweight[part])]
         for part in program.split(len(dweight), streaming(dweight) + _cost(indices, upstream))

@@ -133,14 +133,7 @@ def _convolve(program: CpuProgram, call: Call, padding: Sequence[int], gather: A
     program.launch_shards(map(shard, shards))
 
 
-@kernel(
-    Conv2d,
-    "cpu",
-    layouts=images_by_filters,
-    declines=_declines,
-    fuses=any_formula,
-    tuned=True,
-)
+@kernel(Conv2d, "cpu", layouts=images_by_filters, declines=_declines, fuses=any_formula, tuned=True)
 def winograd_conv(program: CpuProgram, call: Call) -> None:
     _convolve(program, call, call.op.window.before, gather_weights)
 
@@ -158,13 +151,7 @@ def winograd_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     _convolve(program, call, [2 - border for border in call.op.window.before], gather_flipped_weights)
 
 
-@kernel(
-    Conv2dWeightGradient,
-    "cpu",
-    layouts=images_by_images,
-    declines=_declines,
-    tuned=True,
-)
+@kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images, declines=_declines, tuned=True)
 def winograd_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     """Each thread sums (channels, squares) by (squares, filters) over its own squares."""
     rehearse_rivals(program, call)

@@ -7,7 +7,7 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
-from nnjit.backends.strides import flat, steps
+from nnjit.backends.strides import as_matrix, flat, steps
 from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
 from nnjit.ops.window import Pair
 
@@ -31,23 +31,19 @@ def _product(program: CudaProgram, output: Array, a: Array, b: Array, bias: Arra
         launch_over(program, multiply, sums.size, flat(a), steps(a), flat(b), steps(b), depth, bias, sums)
 
 
-def _as_matrix(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1])
-
-
 @kernel(Linear, "cuda", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def portable_linear(program: CudaProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
-    _product(program, _as_matrix(call.output), _as_matrix(x), weight.T, *bias)
+    _product(program, as_matrix(call.output), as_matrix(x), weight.T, *bias)
 
 
 @kernel(LinearInputGradient, "cuda", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def portable_linear_input_gradient(program: CudaProgram, call: Call) -> None:
     upstream, weight = call.inputs
-    _product(program, _as_matrix(call.output), _as_matrix(upstream), weight)
+    _product(program, as_matrix(call.output), as_matrix(upstream), weight)
 
 
 @kernel(LinearWeightGradient, "cuda", layouts=fixed(output=OUTPUTS_LAST))
 def portable_linear_weight_gradient(program: CudaProgram, call: Call) -> None:
     upstream, x = call.inputs
-    _product(program, call.output.T, _as_matrix(x).T, _as_matrix(upstream))
+    _product(program, call.output.T, as_matrix(x).T, as_matrix(upstream))

@@ -10,6 +10,7 @@ from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.norm import LayerNorm, LayerNormInputGradient
 
 
@@ -59,7 +60,7 @@ def unnormalize_each_row(team: Team, upstream: Array, x: Array, weight: Array, d
 
 
 def _launch(program: CudaProgram, call: Call, by_team: Kernel) -> None:
-    *inputs, output = (array.reshape(-1, array.shape[-1]) for array in call.stored)
+    *inputs, output = map(as_matrix, call.stored)
     team = Team(1, 1) if program.device.simulated else Team.fitting(output.shape[1])
     launch_teams(program, by_team, team, len(output), 1, *inputs, output, output.dtype.type(call.op.eps))
 

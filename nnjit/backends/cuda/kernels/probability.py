@@ -13,11 +13,8 @@ from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.probability import Softmax
-
-
-def _as_rows(call: Call) -> list[Array]:
-    return [array.reshape(-1, array.shape[-1]) for array in call.stored]
 
 
 @cuda.jit
@@ -41,7 +38,7 @@ def softmax_by_thread(x: Array, y: Array, logarithm: bool) -> None:
 
 @kernel(Softmax, "cuda", layouts=layouts.axis_last)
 def portable_softmax(program: CudaProgram, call: Call) -> None:
-    x, y = _as_rows(call)
+    x, y = map(as_matrix, call.stored)
     launch_over(program, softmax_by_thread, len(x), x, y, call.op.log)
 
 
@@ -66,5 +63,5 @@ def softmax_by_team(team: Team, x: Array, y: Array, logarithm: bool) -> None:
 
 @kernel(Softmax, "cuda", layouts=layouts.axis_last, declines=needs_real_gpu, tuned=True)
 def team_softmax(program: CudaProgram, call: Call) -> None:
-    x, y = _as_rows(call)
+    x, y = map(as_matrix, call.stored)
     launch_teams(program, softmax_by_team, Team.fitting(x.shape[1]), len(x), 1, x, y, call.op.log)

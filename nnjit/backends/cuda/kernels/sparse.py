@@ -1,7 +1,5 @@
 """The linear layer over lists. Weights lie as (in, out), so that neighbouring threads read neighbouring weights."""
 
-import math
-
 from nnjit.backends.cuda.kernels.grid import launch_over, my_share, split
 from nnjit.backends.cuda.kernels.index import first_not_below, sorted_keys
 from nnjit.backends.cuda.program import CudaProgram
@@ -9,6 +7,7 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.index import missing
 from nnjit.ops.sparse import PADDING, SparseLinear, SparseLinearValueGradient, SparseLinearWeightGradient
 
@@ -53,22 +52,18 @@ def sum_weighted_terms(upstream: Array, values: Array, keys: Array, dweight: Arr
         dweight[index, column] = total
 
 
-def _matrices(call: Call) -> list[Array]:
-    return [array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in call.stored]
-
-
 @kernel(SparseLinear, "cuda", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def portable_sparse_linear(program: CudaProgram, call: Call) -> None:
-    launch_over(program, sum_lists, call.output.size, *_matrices(call), missing(call.output.dtype))
+    launch_over(program, sum_lists, call.output.size, *map(as_matrix, call.stored), missing(call.output.dtype))
 
 
 @kernel(SparseLinearValueGradient, "cuda", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def portable_sparse_linear_value_gradient(program: CudaProgram, call: Call) -> None:
-    launch_over(program, dot_with_rows, call.output.size, *_matrices(call))
+    launch_over(program, dot_with_rows, call.output.size, *map(as_matrix, call.stored))
 
 
 @kernel(SparseLinearWeightGradient, "cuda", layouts=fixed(output=OUTPUTS_LAST))
 def portable_sparse_linear_weight_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, values, indices, dweight = _matrices(call)
+    upstream, values, indices, dweight = map(as_matrix, call.stored)
     keys = sorted_keys(program, indices, call.op.in_features, wraps=False)
     launch_over(program, sum_weighted_terms, dweight.size, upstream, values, keys, dweight)

@@ -18,6 +18,7 @@ import numpy as np
 
 from nnjit.backends.cuda.kernels.gemm.matrices import Axis, Matrix, Product
 from nnjit.backends.device import Array
+from nnjit.backends.strides import as_matrix
 from nnjit.ops.window import Window
 
 
@@ -86,7 +87,7 @@ def _patches(window: Window, groups: int, x: Array) -> Matrix:
 
 def _columns(groups: int, array: Array) -> Matrix:
     """The last axis as the outer one, and the rest as depth."""
-    rows = array.reshape(-1, array.shape[-1])
+    rows = as_matrix(array)
     columns = np.arange(array.shape[-1] // groups)
     return Matrix(rows, Axis.over(rows, 0, columns), Axis.over(rows, np.arange(len(rows)), 0), len(columns))
 

@@ -1,0 +1,67 @@
+"""What convolution and pooling do with channels-last images: share them out, pad them, and find their windows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nnjit.backends.cpu.compile import njit
+from nnjit.backends.cpu.kernels.copy import clear
+from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
+from nnjit.backends.strides import offsets
+from nnjit.ops.window import Window
+
+
+@njit
+def copy_lines(source: np.ndarray, source_corner: tuple, target: np.ndarray, target_corner: tuple, size: tuple) -> None:
+    """Copy a rectangle of each image. The arrays are (images, lines, width * channels)."""
+    for image in range(len(source)):
+        for line in range(size[0]):
+            source_line = source[image, source_corner[0] + line, source_corner[1] :]
+            target_line = target[image, target_corner[0] + line, target_corner[1] :]
+            for i in range(size[1]):
+                target_line[i] = source_line[i]
+
+
+def copy_interior(window: Window, source: np.ndarray, target: np.ndarray) -> Launch:
+    """Copy images into the middle of padded ones, or back out."""
+    channels = source.shape[-1]
+
+    def place(images: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
+        top, left = (0, 0) if images.shape[1:3] == window.image else window.before
+        return images.reshape(*images.shape[:2], -1), (top, left * channels)
+
+    return copy_lines, *place(source), *place(target), (window.image[0], window.image[1] * channels)
+
+
+def cached_images(images: np.ndarray) -> int:
+    return max(1, CACHED_BYTES * len(images) // images.nbytes)
+
+
+def each_threads_images(program: CpuProgram, images: np.ndarray, nanoseconds: float) -> list[list[slice]]:
+    """A part of the batch for each thread, in pieces that stay in cache from one launch to the next."""
+    return [chunks(part, cached_images(images)) for part in program.split(len(images), nanoseconds)]
+
+
+def padded_images(program: CpuProgram, window: Window, x: np.ndarray) -> np.ndarray:
+    if window.padded == window.image or not len(x):
+        return x
+    padded = program.scratch((len(x), *window.padded, x.shape[-1]), x.dtype)
+
+    def pad(pieces: list[slice]) -> Iterator[Launch]:
+        for images in pieces:
+            yield clear, padded[images].reshape(-1)
+            yield copy_interior(window, x[images], padded[images])
+
+    program.launch_shards(map(pad, each_threads_images(program, padded, streaming(x, padded))))
+    return padded
+
+
+def corner_offsets(window: Window, images: int, channels: int) -> np.ndarray:
+    line = window.padded[1] * channels
+    strides = window.padded[0] * line, window.stride[0] * line, window.stride[1] * channels
+    return offsets((images, *window.output), strides)
+
+
+def tap_offsets(window: Window, channels: int, groups: int) -> np.ndarray:
+    strides = window.dilation[0] * window.padded[1] * channels, window.dilation[1] * channels, 1
+    return offsets((*window.size, channels // groups), strides)
