@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest -n 2 --dist worksteal
-CORE := --ignore tests/integrations --ignore tests/peers
+CORE := --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
 
-.PHONY: demo test test-all test-integrations test-peers test-gpu lint notebooks accuracy bench bench-neighbours bench-gpu
+.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs notebooks accuracy bench bench-neighbours bench-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo
@@ -19,6 +19,10 @@ test-all: $(VENV)/.test
 test-integrations: $(addprefix $(VENV)/., test integrations mpi onnx sklearn)
 	$(PYTEST) tests/integrations
 
+# PYTHONS lists the interpreters to install into; by default it is the one that runs the tests.
+test-packaging: $(VENV)/.test $(VENV)/.packaging
+	PYTHONS="$(PYTHONS)" $(PYTEST) tests/packaging
+
 test-peers: $(VENV)/.test $(VENV)/.peers
 	$(PYTEST) tests/peers
 
@@ -30,6 +34,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 
 notebooks: $(VENV)/.plot $(VENV)/.notebooks
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/jupyter-execute notebooks/*.ipynb
+
+docs: $(VENV)/.test $(VENV)/.sklearn
+	$(RUN) tests.manual.reference
 
 accuracy: $(VENV)/.download
 	$(RUN) benchmarks.accuracy

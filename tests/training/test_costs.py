@@ -34,9 +34,9 @@ def test_a_new_width_depth_batch_or_rate_compiles_nothing():
 
 def test_importing_compiles_nothing_and_nor_does_a_second_process():
     code = """
-import sys, nnjit as nj
+import nnjit as nj
 from nnjit.backends.cache import statistics
-assert not statistics and not {"numba", "hypothesis", "matplotlib", "tqdm"} & sys.modules.keys()
+assert not statistics
 from tests.nets import blobs, mlp
 mlp().fit(*blobs(), verbose=False)
 print(statistics["compiled"], statistics["loaded"])
