@@ -74,7 +74,7 @@ def kernel(
     op: type[Op],
     device: str,
     *,
-    layouts: LayoutRule = row_major,
+    layouts: LayoutRule | None = None,
     declines: Objection | None = None,
     fuses: Callable[[Formula], bool] | None = None,
     tuned: bool = False,
@@ -85,9 +85,10 @@ def kernel(
 
     Args:
         device: "cpu" or "cuda".
-        layouts: how the arrays must lie in memory.
+        layouts: `(op, input specs, their layouts)` -> the layouts that it needs for the inputs, and those that it gives
+            the outputs. A layout lists an array's axes in memory order. The default is row-major for all.
         declines: `(op, input specs, device, settings)` -> why the kernel cannot run this node, or None.
-        fuses: whether the kernel can apply a given formula as its epilogue.
+        fuses: for built-in kernels, whether it can apply a given element-wise formula to its output.
         tuned: whether it goes ahead of the portable kernels. Among equals, the latest goes first.
     """
     if not (isinstance(op, type) and issubclass(op, Op)):
@@ -96,7 +97,7 @@ def kernel(
         raise DeviceError(f"A kernel is registered for 'cpu' or for 'cuda', but got {device!r}.")
 
     def register(lower: Lowering) -> Lowering:
-        entry = Kernel(lower.__name__, lower, layouts, declines, fuses, tuned)
+        entry = Kernel(lower.__name__, lower, layouts or row_major, declines, fuses, tuned)
         chain = CHAINS[op, device]
         chain[:] = sorted([entry, *chain], key=lambda candidate: not candidate.tuned)
         return lower

@@ -23,7 +23,7 @@ _plans = Shelf(kinds=64)
 
 
 def vjp(
-    fn: Callable[..., Any], *args: Any, device: str = "auto", precision: str = "full"
+    fn: Callable[..., Any], *args: Any, device: str = "auto", threads: int | None = None, precision: str = "full"
 ) -> tuple[Any, Callable[..., tuple[np.ndarray | None, ...]]]:
     """Run `fn`, a function of `nnjit.ops`, on `device`. Returns its output and its pullback.
 
@@ -33,7 +33,7 @@ def vjp(
         y, pullback = nj.vjp(nj.ops.linear, x, weight, bias)
         dx, dweight, dbias = pullback(np.ones_like(y))
     """
-    engine = new_engine(device, checked_settings(precision=precision))
+    engine = new_engine(device, checked_settings(threads, precision))
     arrays = [as_array(arg, f"argument {position}").copy() for position, arg in enumerate(args)]
     graph, is_single = _trace(fn, arrays)
     # The pullback runs the forward pass again, apart from what is impure: it is given those outputs.

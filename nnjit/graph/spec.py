@@ -40,6 +40,8 @@ Shape: TypeAlias = tuple[Any, ...]  # of int; while a net is traced, also of Bat
 
 @dataclass(frozen=True, init=False)
 class Spec:
+    """An array's `shape` and `dtype`, and from those its `ndim`, `size` and `nbytes`."""
+
     shape: Shape
     dtype: np.dtype
 

@@ -12,7 +12,7 @@ from nnjit.errors import TraceError
 from nnjit.graph import Value
 from nnjit.nn.losses import LossFactory, Pointwise
 from nnjit.nn.module import Module
-from nnjit.nn.optim import Custom, _overrides
+from nnjit.nn.optim import Custom, checked_overrides
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import Formula
 
@@ -54,13 +54,15 @@ class Activation(Module):
 
 
 class activation(Decorated):
-    """Make a layer of a function of one number. Any further parameters are the layer's options.
+    """Make a layer of a function of one number.
 
-    @nj.activation
-    def soft_knee(x, knee=0.0):
-        return x if x > knee else math.tanh(x)
+    Any further parameters are the layer's options.
 
-    net = nj.Sequential(nj.Linear(8), soft_knee())
+        @nj.activation
+        def soft_knee(x, knee=0.0):
+            return x if x > knee else math.tanh(x)
+
+        net = nj.Sequential(nj.Linear(8), soft_knee())
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -76,13 +78,15 @@ class activation(Decorated):
 
 
 class loss(Decorated, LossFactory):
-    """Make a loss of a function of one prediction and its target. The model takes the mean.
+    """Make a loss of a function of one prediction and its target.
 
-    @nj.loss
-    def pinball(prediction, target, q=0.9):
-        return max(q * (target - prediction), (q - 1) * (target - prediction))
+    The model takes the mean. Any further parameters are the loss's options.
 
-    model = nj.Model(net, (4,), loss=pinball(q=0.5))
+        @nj.loss
+        def pinball(prediction, target, q=0.9):
+            return max(q * (target - prediction), (q - 1) * (target - prediction))
+
+        model = nj.Model(net, (4,), loss=pinball(q=0.5))
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -131,7 +135,7 @@ class optimizer:
         changes = {
             path: {"rule": self._rule(options | {name: value for name, value in own.items() if name != "lr"})}
             | ({"lr": own["lr"]} if "lr" in own else {})
-            for path, own in _overrides("overrides", overrides or {}).items()
+            for path, own in checked_overrides("overrides", overrides or {}).items()
         }
         return Custom(
             lr, clip_norm=clip_norm, overrides=changes, rule=self._rule(options), state=tuple(self.arrays[2:])

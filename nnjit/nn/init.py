@@ -33,6 +33,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Uniform:
+    """Spread evenly from `low` to `high`."""
+
     low: float = 0.0
     high: float = 1.0
 
@@ -45,6 +47,8 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Normal:
+    """Normally distributed."""
+
     mean: float = 0.0
     std: float = 1.0
 

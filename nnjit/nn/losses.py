@@ -23,7 +23,9 @@ from nnjit.scalar import Formula, where
 
 
 class Loss:
-    """In its methods `output` is the spec of one row of the net's output, and `given` that of one row of `y`."""
+    """The base of the losses, for annotations. To write your own, see `nnjit.loss`."""
+
+    # Below, `output` is the spec of one row of the net's output, and `given` that of one row of `y`.
 
     def _for_output(self, output: Value) -> Self:
         """The loss with all that depends on the net settled."""

@@ -20,10 +20,13 @@ from nnjit.ops.elementwise import cast, indicator
 
 
 class Metric:
+    """The base of the metrics, for annotations. Your own is a function of NumPy arrays `(prediction, target)`."""
+
     higher_is_better: ClassVar[bool | None] = True
 
     @property
     def name(self) -> str:
+        """Its key in reports."""
         return type(self).__name__.lower()
 
     def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:

@@ -27,6 +27,7 @@ class Module:
     """Where it runs, and with it every layer inside that names no device of its own."""
 
     def forward(self, *inputs: Any) -> Any:
+        """Override it. It runs once, on traced values, and returns one or a tuple of them."""
         raise TraceError(f"{type(self).__name__} must define `forward`.")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:

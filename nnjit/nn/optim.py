@@ -24,7 +24,7 @@ def _betas(name: str, betas: Any) -> tuple[float, ...]:
     return tuple(real_number(name, beta, least=0, most=1, exclusive=[1]) for beta in betas)
 
 
-def _overrides(name: str, overrides: Any) -> dict[str, dict[str, Any]]:
+def checked_overrides(name: str, overrides: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(overrides, Mapping) or not all(isinstance(each, Mapping) for each in overrides.values()):
         raise DataError(f'`{name}` must look like {{"layer path": {{"lr": 0.1}}}}, but got {overrides!r}.')
     return {
@@ -36,7 +36,7 @@ def _overrides(name: str, overrides: Any) -> dict[str, dict[str, Any]]:
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "lr": as_rate,
     "clip_norm": lambda name, value: None if value is None else positive(name, value),
-    "overrides": _overrides,
+    "overrides": checked_overrides,
     "betas": _betas,
     **dict.fromkeys(("momentum", "weight_decay", "lr_decay", "initial_accumulator_value"), non_negative),
     **dict.fromkeys(("dampening", "alpha"), fraction),
@@ -72,7 +72,7 @@ class Optimizer:
 
     def _check_overrides(self) -> None:
         allowed = [name for name in self._settings() if name not in ("clip_norm", "overrides")]
-        for settings in _overrides("overrides", self.overrides).values():
+        for settings in checked_overrides("overrides", self.overrides).values():
             for name in settings.keys() - allowed:
                 raise unknown("setting to override called", name, allowed)
 

@@ -19,6 +19,8 @@ from nnjit.scalar import Formula, Scalar
 
 
 class Schedule:
+    """The base of the schedules. Calling one gives its rate at a step. Your own is a scalar function of the step."""
+
     def _rate(self, step: Scalar) -> Any:
         raise NotImplementedError
 

@@ -54,10 +54,10 @@ def check_op(
                 for ours, theirs in zip(actual, expected, strict=True):
                     assert_close(ours, theirs, tolerance)
         if gradient and type(each.op).gradient is not Op.gradient:
-            _check_gradient(each, names, tolerance, precision)
+            _check_gradient(each, names, tolerance, threads=threads, precision=precision)
 
 
-def _check_gradient(case: Case, devices: list[str], tolerance: float | None, precision: str) -> None:
+def _check_gradient(case: Case, devices: list[str], tolerance: float | None, **settings: Any) -> None:
     output, pullback = vjp(case.op, *case.arrays, device="reference")
     if not any(array.dtype.kind == "f" for array in _as_tuple(output)):
         return
@@ -66,7 +66,7 @@ def _check_gradient(case: Case, devices: list[str], tolerance: float | None, pre
     upstream = _upstream_for(output)
     expected = pullback(upstream)
     for device in devices:
-        actual = vjp(case.op, *case.arrays, device=device, precision=precision)[1](upstream)
+        actual = vjp(case.op, *case.arrays, device=device, **settings)[1](upstream)
         for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if ours is not None and theirs is not None:
                 with blaming(f"{case} on {device}, the gradient of input {position}"):

@@ -34,6 +34,7 @@ class Maker:
         self.random = np.random.default_rng(integer(0, 2**16))
 
     def size(self, most: int, least: int = 1) -> int:
+        """A length from `least` to `most`."""
         most = min(most, max(least, 3)) if self.few else most
         # Hypothesis favours small numbers, so half of the sizes are spread evenly instead.
         return int(self.random.integers(least, most + 1)) if self.choice(False, True) else self._integer(least, most)
@@ -47,9 +48,11 @@ class Maker:
         return np.asarray(self.random.standard_normal(shape), self.dtype)
 
     def choice(self, *options: Any) -> Any:
+        """One of these. A failing case shrinks towards the first."""
         return options[self._integer(0, len(options) - 1)]
 
     def permutation(self, length: int) -> tuple[int, ...]:
+        """`range(length)` in some order."""
         remaining = list(range(length))
         return tuple(remaining.pop(self._integer(0, len(remaining) - 1)) for _ in range(length))
 

@@ -1,10 +1,6 @@
 """Ops that users define."""
 
-import re
-import sys
-import types
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,17 +9,14 @@ import pytest
 
 import nnjit as nj
 from nnjit.kernels import Op, kernel, njit
-from tests.gpu_rig import run_python
+from tests.manual.pages import run_examples
 
-PAGE = Path(__file__).parents[2] / "docs" / "kernels.md"
 X = np.arange(6.0)
 LARGE_TABLE = np.arange(200_000.0)
 
 
 def test_the_worked_example(cuda, monkeypatch, tmp_path):
-    page = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", page)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), vars(page))
+    page = run_examples("kernels.md", tmp_path, monkeypatch, on_cpu=False)
     page.test_running_sum()
     y, pullback = nj.vjp(lambda x: 2 * page.running_sum(x), X.reshape(2, 3), device=cuda)
     assert y.tolist() == [[0, 2, 6], [6, 14, 24]]
@@ -32,11 +25,6 @@ def test_the_worked_example(cuda, monkeypatch, tmp_path):
     nj.Model(nj.Sequential(page.running_sum), (3,), device="cpu").save(tmp_path / "model")
     loaded = nj.load(tmp_path / "model", functions=[page.RunningSum])
     assert loaded.predict([[1, 2, 3]]).tolist() == [[1, 3, 6]]
-
-
-def test_importing_needs_neither_numba_nor_hypothesis():
-    code = "import nnjit.kernels, nnjit.testing; print({'numba', 'hypothesis'} & set(sys.modules))"
-    assert run_python(code, rig=False).strip() == "set()"
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,47 @@
-"""The examples in the manual run as they are printed."""
+"""The manual's examples run as they are printed, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    "README.md",
-    *(f"docs/{name}.md" for name in ("nets", "training", "your-own-maths", "saving", "devices", "inside-njit")),
-]
+from tests.manual.pages import INTEGRATIONS, PAGES, PEERS, ROOT, examples, run_examples
+
+ON_THEIR_OWN = ("control-flow.md", "gpu-testing.md", "kernels.md")  # two are below, and one in tests/extending
+
+
+@pytest.mark.parametrize("page", [n for n in PAGES if examples(n) and n not in (*INTEGRATIONS, *PEERS, *ON_THEIR_OWN)])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    run_examples(page, tmp_path, monkeypatch)
+
+
+@pytest.mark.full
+def test_the_examples_of_control_flow_run(tmp_path, monkeypatch, capsys):
+    run_examples("control-flow.md", tmp_path, monkeypatch, on_cpu=False)
+    assert capsys.readouterr().out == "3\n"
+
+
+def test_the_example_of_the_gpu_rig_runs(rig, tmp_path, monkeypatch):
+    assert run_examples("gpu-testing.md", tmp_path, monkeypatch, on_cpu=False).records
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the heading that each link within the project names."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", page.read_text()))
+    return [((page.parent / path).resolve() if path else page, heading) for path, heading in found]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("nnjit.compiler.place.Placer._best_device", lambda self: "cpu")  # the emulator is too slow
-    exec("\n".join(blocks), {"__name__": "example"})
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, heading in links(PAGES[page]):
+        assert target.exists()
+        assert not heading or heading in anchors(target)
+
+
+def test_the_readme_leads_to_every_page_and_notebook():
+    linked = {target for target, _ in links(PAGES["README.md"])}
+    assert {*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")} <= linked

@@ -1,0 +1,29 @@
+"""The manual's pages, and their examples. A block marked `python` runs; one marked `py` is a fragment."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+# These need more than `make test` installs. Each group is run by the tests of the target that it is named after.
+INTEGRATIONS = ("distributed.md", "jupyter.md", "onnx.md", "scikit-learn.md")
+PEERS = ("pytorch.md",)
+
+
+def examples(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
+
+
+def run_examples(name, folder, monkeypatch, *, on_cpu=True):
+    """Run a page's examples in order, as one module, and return that. The emulated GPU is too slow for most."""
+    assert examples(name)
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    monkeypatch.chdir(folder)
+    if on_cpu:
+        monkeypatch.setattr("nnjit.compiler.place.Placer._best_device", lambda self: "cpu")
+    exec(compile("\n".join(examples(name)), f"the examples of {name}", "exec"), vars(module))
+    return module
