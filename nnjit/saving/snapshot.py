@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
     epochs: int
     frozen: tuple[str, ...]
     missed: dict[str, int]  # see `Updater.missed`
-    columns: tuple[tuple[str, ...] | None, ...]  # for each input, those of the data frame that it was fitted on
+    columns: tuple[tuple[str, ...] | None, ...]  # of the data frames fitted on: the inputs, then any targets
     weights: dict[str, np.ndarray]
     slots: dict[tuple[str, str], np.ndarray]  # the optimizer's state, by weight and slot
 
@@ -112,6 +112,7 @@ def _has_rows(value: Value) -> bool:
 def _state_faults(snapshot: Snapshot) -> dict[str, bool]:
     network, weights, objective = snapshot.network, snapshot.network.weights, snapshot.objective
     counters = (snapshot.seed, snapshot.step, snapshot.epochs, *map(abs, snapshot.missed.values()))
+    of_targets = len(snapshot.columns) - len(network.graph.inputs)
     arrays = [*snapshot.weights.items(), *((name, array) for (name, _), array in snapshot.slots.items())]
     return {
         "its weights are not those of its net": snapshot.weights.keys() != weights.keys(),
@@ -119,7 +120,7 @@ def _state_faults(snapshot: Snapshot) -> dict[str, bool]:
         "an array does not hold floats": any(array.dtype.kind != "f" for _, array in arrays),
         "it freezes weights that it lacks": not {*snapshot.frozen, *snapshot.missed} <= weights.keys(),
         "a counter is out of range": not all(0 <= count < 2**63 for count in counters),
-        "its columns are not those of its inputs": len(snapshot.columns) != len(network.graph.inputs),
+        "its columns are not those of its inputs and targets": of_targets not in (0, network.output_count),
         "its losses are not those of its outputs": objective is not None
         and len(objective.heads) != network.output_count,
     }

@@ -50,14 +50,15 @@ class Checker:
     def __init__(
         self, network: Network, objective: Objective | None, gpu: str, names: tuple[Names | None, ...]
     ) -> None:
-        """`names` has, for each input, the columns of the data frame that the model was first fitted on."""
-        self.network, self.objective, self.gpu, self.names = network, objective, gpu, names
+        """`names` has, for each input and then each target, the columns of the first data frame fitted on, if any."""
+        self.network, self.objective, self.gpu = network, objective, gpu
         self._samples = [row_of(value) for value in network.graph.inputs]
+        self.names = names + (None,) * (len(self._samples) + network.output_count - len(names))
 
     def inputs(self, x: Any, name: str = "x") -> Examples[Column]:
         given = _named(x, name, len(self._samples) if self.network.lists_inputs else None, "inputs")
         columns: list[Column] = []
-        for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=True):
+        for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
             column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
             _check_names(column, fitted)
             _check_sample_shape(column)
@@ -69,7 +70,8 @@ class Checker:
         return Examples(tuple(columns))
 
     def remember_columns(self, examples: Examples[Column]) -> None:
-        self.names = tuple(old or new.names for old, new in zip(self.names, examples.inputs, strict=True))
+        columns = examples.inputs + examples.targets
+        self.names = tuple(old or new.names for old, new in zip(self.names, columns, strict=True))
 
     def labelled(self, x: Any, y: Any, sample_weight: Any = None, prefix: str = "") -> Examples[Column]:
         assert self.objective is not None
@@ -83,6 +85,9 @@ class Checker:
                 _named(y, prefix + "y", count, "outputs"), heads, outputs, strict=True
             )
         ]
+        for target, fitted in zip(targets, self.names[len(inputs) :], strict=True):
+            if set(target.names or ()) == set(fitted or ()):  # other names may well be for the same things
+                _check_names(target, fitted)
         by_row = _for_each_output(sample_weight, prefix + "sample_weight", count)
         weights = map(self._weights, (head.loss for head in heads), outputs, targets, by_row)
         return Examples(inputs, tuple(targets), tuple(weights))

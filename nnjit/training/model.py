@@ -97,7 +97,7 @@ class Model:
             )
             for name, variable in network.weights.items():
                 runtime.state.write({name: initial_value(variable, initializers[name], seed)})
-        self._begin(runtime, objective, device, threads, seed, 0, [None] * len(network.graph.inputs))
+        self._begin(runtime, objective, device, threads, seed, 0, ())
 
     def _begin(
         self,

@@ -142,7 +142,7 @@ for path in {list(map(str, files.values()))}:
         ('"inputs":[0,1,2]', '"inputs":[0,1,2,2]'),
         ('"output_count":1', '"output_count":0'),
         ('"path":"2.bias"', '"path":"0.bias"'),
-        ('"columns":[null]', '"columns":[]'),
+        ('"columns":[null,null]', '"columns":[]'),
         ('"frozen":[]', '"frozen":["absent"]'),
         ('"prefix":""', '"prefix":1'),
         ('"precision":"full"', '"precision":"half"'),

@@ -126,6 +126,16 @@ def test_images_in_another_layout(sample, given, hint):
         nj.Model(cnn(), sample, device="cpu").predict(floats(2, *given))
 
 
+def test_the_columns_of_the_targets_must_stay_in_order(tmp_path):
+    model, y = nj.Model(nj.Linear(2), (4,), loss="mse", device="cpu"), pd.DataFrame(X[:, :2], columns=["low", "high"])
+    model.fit(X, y, verbose=False)
+    model.save(tmp_path / "model")
+    assert model.evaluate(X, y.add_prefix("true ")) == model.evaluate(X, y)
+    for each in model, nj.load(tmp_path / "model", device="cpu"):
+        with pytest.raises(nj.DataError, match="columns 'low', 'high', but `y` has 'high', 'low'"):
+            each.evaluate(X, y[["high", "low"]])
+
+
 def test_the_columns_of_a_frame_must_stay_in_order():
     model, frame = mlp(), pd.DataFrame(X, columns=list("abcd"))
     with pytest.raises(nj.DataError, match="'d', 'c'"):
