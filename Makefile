@@ -41,12 +41,13 @@ docs: $(VENV)/.test $(VENV)/.sklearn
 accuracy: $(VENV)/.download
 	$(RUN) benchmarks.accuracy
 
-bench: $(VENV)/.peers
+bench: $(VENV)/.peers $(VENV)/.sklearn
 	$(RUN) benchmarks.training
 	$(RUN) benchmarks.resnet18
 	$(RUN) benchmarks.footprint
 	$(RUN) benchmarks.loops
 	$(RUN) benchmarks.inference
+	$(RUN) benchmarks.scikit_learn
 	$(RUN) benchmarks.scaling
 	$(RUN) benchmarks.contention
 

@@ -1,5 +1,8 @@
 """nnjit: neural networks on Numba."""
 
+import importlib.util
+import typing
+
 from nnjit import callbacks, datasets, init, kernels, losses, metrics, ops, optim, schedules, testing
 from nnjit.compiler import vjp
 from nnjit.errors import DataError, DeviceError, DivergenceError, FormatError, NnjitError, ShapeError, TraceError
@@ -108,3 +111,18 @@ __all__ = [
     "vjp",
     "while_loop",
 ]
+
+# `nj.sklearn` loads scikit-learn, so it waits for its first use. In `__all__`, it would make `from nnjit import *`
+# need scikit-learn, and hide it.
+if typing.TYPE_CHECKING:
+    from nnjit import sklearn as sklearn
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "sklearn":
+            raise AttributeError(f"module 'nnjit' has no attribute {name!r}")
+        return importlib.import_module("nnjit.sklearn")
+
+    def __dir__() -> list[str]:
+        """`help` and completers read all that is listed, so it is listed only where that would work."""
+        return sorted({*globals(), *(["sklearn"] if importlib.util.find_spec("sklearn") else [])})

@@ -25,7 +25,7 @@ def traced(net: Any, input_shape: Any, input_dtype: Any, dtype: Any) -> tuple[Ne
     dtypes = input_dtype if isinstance(input_dtype, list | tuple) else [input_dtype] * len(shapes)
     if len(dtypes) != len(shapes):
         raise DataError(f"`input_shape` describes {len(shapes)} inputs, but `input_dtype` {len(dtypes)}.")
-    samples = [Spec(_shape(shape), _input_dtype(own, floats)) for shape, own in zip(shapes, dtypes, strict=True)]
+    samples = [Spec(_shape(shape), arriving_dtype(own, floats)) for shape, own in zip(shapes, dtypes, strict=True)]
     return trace(as_module(net), samples, is_listed, floats)
 
 
@@ -56,7 +56,7 @@ def _dtype(name: str, given: Any) -> np.dtype:
     return dtype
 
 
-def _input_dtype(given: Any, floats: np.dtype) -> np.dtype:
+def arriving_dtype(given: Any, floats: np.dtype) -> np.dtype:
     """Inside a graph there are only booleans, int64, and the model's floats."""
     kind = "f" if given is None else _dtype("input_dtype", given).kind
     return floats if kind == "f" else np.dtype(bool if kind == "b" else np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,16 @@ class History(Mapping[str, list[float]]):
         self._epoch_ends.append(len(self.steps))
         for name, value in report.items():
             self._values.setdefault(name, []).append(value)
+
+    def _extend(self, later: History) -> None:
+        """What only one of the two has, such as "val_loss", is NaN in the other's epochs."""
+        for name in dict.fromkeys([*self, *later]):
+            if name not in self._values:
+                self._values[name] = [math.nan] * len(self.epochs)
+            self._values[name] += later.get(name, [math.nan] * len(later.epochs))
+        self._epoch_ends += [len(self.steps) + end for end in later._epoch_ends]
+        self.epochs += later.epochs
+        self.steps += later.steps
 
     def __getitem__(self, name: str) -> list[float]:
         if name not in self._values:

@@ -7,7 +7,7 @@ from nnjit.inference import Accumulator, Predictor
 from nnjit.programs.functions import Function
 from nnjit.training.profile import Profile
 
-ON_FIRST_USE = ()
+ON_FIRST_USE = ("sklearn",)
 RETURNED = (Predictor, Accumulator, Profile, Function)  # users are handed these, and neither name nor make them
 DESCRIBED_ELSEWHERE = (nj.kernels.Call, nj.kernels.Node, nj.kernels.Op, nj.kernels.Value)  # in docs/kernels.md
 

@@ -1,0 +1,118 @@
+"""Time a whole `fit` on the digits: `NetClassifier` beside scikit-learn's `MLPClassifier`."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from statistics import mean, median
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+from threadpoolctl import threadpool_limits
+
+import nnjit as nj
+from benchmarks import options, race, report
+from benchmarks.contenders import NNJIT
+
+PEER, TARGET = "MLPClassifier", 5
+ACCURACY_TOLERANCE = 1 / 355  # one test image
+TRAIN, TEST = ((x.reshape(len(x), -1), y) for x, y in nj.datasets.digits())
+
+
+class Recipe(NamedTuple):
+    batch_size: int
+    epochs: int
+
+
+# Each side's default recipe, given to both; and then each with its own.
+WORKLOADS = {"batch-200": Recipe(200, 200), "batch-32": Recipe(32, 50), "no-arguments": None}
+
+
+class Setting(NamedTuple):
+    dtype: str
+    threads: int | None
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, {self.threads or 'all'} thread{'s' * (self.threads != 1)}"
+
+
+def ours(recipe: Recipe | None, threads: int | None, seed: int) -> Any:
+    if recipe is None:
+        return nj.sklearn.NetClassifier(random_state=seed)
+    start = nj.init.GlorotUniform()  # as the peer's weights do
+    net = nj.Sequential(nj.Linear(100, weight_init=start), nj.ReLU(), nj.Linear(10, weight_init=start))
+    return nj.sklearn.NetClassifier(net, **recipe._asdict(), device="cpu", threads=threads, random_state=seed)
+
+
+def theirs(recipe: Recipe | None, threads: int | None, seed: int) -> Any:
+    if recipe is None:
+        return MLPClassifier(random_state=seed)
+    batch_size, epochs = recipe
+    return MLPClassifier(alpha=0, batch_size=batch_size, max_iter=epochs, n_iter_no_change=epochs, random_state=seed)
+
+
+CONTENDERS = {NNJIT: ours, PEER: theirs}
+
+
+def fit(make: Callable[..., Any], recipe: Recipe | None, setting: Setting, seed: int) -> tuple[float, float]:
+    """The milliseconds to make an estimator and fit it, and its accuracy on the test images."""
+    x, x_test = (images.astype(setting.dtype) for images, _ in (TRAIN, TEST))
+    time.sleep(0.2)  # BLAS threads spin for a while after their last call, which would slow the next contender
+    with threadpool_limits(setting.threads):
+        started = time.perf_counter()
+        estimator = make(recipe, setting.threads, seed).fit(x, TRAIN[1])
+        milliseconds = 1e3 * (time.perf_counter() - started)
+    if recipe and estimator.n_iter_ != recipe.epochs:
+        raise SystemExit(f"{estimator} trained for {estimator.n_iter_} epochs, not {recipe.epochs}.")
+    return milliseconds, estimator.score(x_test, TEST[1])
+
+
+def best_setting(run: Callable[[Setting, int], tuple[float, float]], settings: list[Setting]) -> Setting:
+    """These heats also compile and load the kernels."""
+    return min(settings, key=lambda setting: min(run(setting, seed)[0] for seed in range(3)))
+
+
+def compare(name: str, threads: int, rounds: int) -> dict[str, str]:
+    recipe = WORKLOADS[name]
+    choices = itertools.product(("float32", "float64"), sorted({1, threads})) if recipe else [("float64", None)]
+    settings = list(itertools.starmap(Setting, choices))
+    runs = {contender: partial(fit, make, recipe) for contender, make in CONTENDERS.items()}
+    best = {contender: best_setting(run, settings) for contender, run in runs.items()}
+    times, accuracies = ({contender: [] for contender in runs} for _ in range(2))
+    for contender in race.turns(runs, rounds, name):
+        milliseconds, accuracy = runs[contender](best[contender], len(times[contender]))
+        times[contender].append(milliseconds)
+        accuracies[contender].append(accuracy)
+    speed_up = median(times[PEER]) / median(times[NNJIT])
+    is_as_accurate = mean(accuracies[NNJIT]) >= mean(accuracies[PEER]) - ACCURACY_TOLERANCE
+    return (
+        {"Workload": name}
+        | {f"{each}, ms": f"{report.median_and_range(times[each])} {best[each]}" for each in runs}
+        | {f"Accuracy, {each}": f"{mean(own):.2%} ± {np.std(own):.2%}" for each, own in accuracies.items()}
+        | {
+            "Speed-up": f"{speed_up:.2f}x",
+            "Target": f"{TARGET}x, {report.verdict(speed_up >= TARGET and is_as_accurate)}",
+        }
+    )
+
+
+def main() -> None:
+    parser = options.parser(__doc__, WORKLOADS)
+    options.add_rounds(parser, default=10)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    print(report.machine("scikit-learn"), end="\n\n", flush=True)
+    print(report.table([compare(name, arguments.threads, arguments.rounds) for name in arguments.workloads]))
+    print(
+        f"\nThe median time (and range) to make and fit a 64-100-10 net with Adam, and its mean test accuracy (and "
+        f"standard deviation),\nover {arguments.rounds} seeds in alternating rounds. Kernels are compiled already. "
+        "With a recipe, each side has its fastest dtype\nand thread count. The target also needs a mean accuracy at "
+        "most one test image below the peer's.\n"
+    )
+
+
+if __name__ == "__main__":
+    main()

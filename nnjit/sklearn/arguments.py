@@ -1,0 +1,71 @@
+"""From scikit-learn's conventions to the arguments of `Model`."""
+
+import inspect
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array, check_random_state
+
+from nnjit.compiler.settings import usable_cores
+from nnjit.errors import DataError, ShapeError
+from nnjit.nn.layers import Flatten, Linear, ReLU
+from nnjit.nn.module import Module, Sequential
+from nnjit.ops.checks import whole_number
+from nnjit.training import building
+
+
+def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
+    sizes = [
+        whole_number("hidden_layer_sizes", width) for width in (widths if isinstance(widths, Iterable) else [widths])
+    ]
+    hidden = [layer for size in sizes for layer in (Linear(size), ReLU())]
+    return Sequential(*[Flatten()] * flatten, *hidden, Linear(outputs))
+
+
+def made_by(maker: Any, outputs: int, options: Mapping[str, Any]) -> Module:
+    expected = "`net` must be a net, or a function or class that makes one from the number of outputs"
+    try:
+        inspect.signature(maker).bind(outputs, **options)
+    except TypeError as error:
+        raise DataError(f"{expected}{' and `net_options`' * bool(options)}, but got {maker!r}: {error}.") from None
+    if not isinstance(net := maker(outputs, **options), Module):
+        raise DataError(f"{expected}, but it made {net!r}. Put a function of `nnjit.ops` in a `Sequential`.")
+    return net
+
+
+def floats_for(x: Any, input_dtype: Any) -> np.dtype:
+    """The narrower of a model's two types that holds the features. Indices and masks ask for no precision."""
+    needed = np.dtype(np.float32 if np.can_cast(x.dtype, np.float32) else np.float64)
+    return needed if building.arriving_dtype(input_dtype, needed) == needed else np.dtype(np.float32)
+
+
+def seed_from(random_state: Any) -> int:
+    """An integer is the seed itself, so that a `Model` can repeat the fit."""
+    if isinstance(random_state, numbers.Integral):
+        return building.checked_seed(whole_number("random_state", random_state, least=0))
+    if not (random_state is None or isinstance(random_state, np.random.RandomState)):
+        raise DataError(f"`random_state` must be an integer, a `RandomState` or None, but got {random_state!r}.")
+    return int(check_random_state(random_state).randint(2**63, dtype=np.int64))
+
+
+def allowed_threads() -> int | None:
+    """joblib gives each of its workers a share of the cores through this variable."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(limit), usable_cores()) if limit.isdecimal() and int(limit) else None
+
+
+def row_weights(given: Any, rows: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    listed = np.full(rows, given) if isinstance(given, numbers.Real) else given
+    weights = check_array(listed, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ShapeError(f"`sample_weight` must have one number for each of {rows} rows, but it is {weights.shape}.")
+    if weights.min() < 0:
+        raise DataError(f"`sample_weight` must not be negative, but row {weights.argmin()} has {weights.min():g}.")
+    if not weights.any():
+        raise DataError("`sample_weight` is zero in every row, so there is nothing to learn from.")
+    return weights

@@ -1,0 +1,63 @@
+"""The regressor."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array
+
+from nnjit.errors import ShapeError
+from nnjit.graph import Value
+from nnjit.nn.module import Sequential
+from nnjit.sklearn.estimator import NetEstimator
+from nnjit.sklearn.tables import Table
+
+
+class NetRegressor(RegressorMixin, NetEstimator):
+    """A net that predicts one number for each row, or several. Predictions are shaped like `y`.
+
+    Parameters and attributes are those of `NetClassifier`, without `class_weight` and `classes_`. The default loss
+    is "mse". The default net ends by scaling its output to the mean and spread of the first targets that it meets.
+    """
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for one more epoch, over these rows."""
+        return self._fit_one_epoch(X, y, sample_weight)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._outputs(X).reshape(-1, *self._target_shape)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _checked_targets(self, y: np.ndarray) -> np.ndarray:
+        return check_array(y, ensure_2d=False, input_name="y")
+
+    def _learn_targets(self, y: np.ndarray) -> int:
+        self._target_shape, self.n_outputs_ = y.shape[1:], math.prod(y.shape[1:])
+        return self.n_outputs_
+
+    def _default_net(self, table: Table, outputs: int) -> Sequential:
+        """An optimizer's steps are sized for outputs near 1, and would take too long to reach a house price."""
+        y = table.y.astype(np.float64)
+        mean = np.average(y, 0, table.weights)
+        spread = np.sqrt(np.average((y - mean) ** 2, 0, table.weights))
+        spread = np.where(spread > 1e-12 * abs(mean), spread, 1)  # of a constant, only rounding is left
+
+        def to_targets_scale(x: Value) -> Value:
+            return x * np.asarray(spread, x.dtype) + np.asarray(mean, x.dtype)
+
+        return Sequential(*super()._default_net(table, outputs).layers, to_targets_scale)
+
+    def _loss_for(self, output: Value) -> Any:
+        if (width := math.prod(output.shape[1:])) != self.n_outputs_:
+            raise ShapeError(
+                f"`y` has {self.n_outputs_} numbers a row, but the net gives {width}. End it in "
+                f"`Linear({self.n_outputs_})`, or let `net` be a function of the number of outputs."
+            )
+        return "mse" if self.loss is None else self.loss
