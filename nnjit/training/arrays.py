@@ -10,6 +10,7 @@ from nnjit.backends.devices import open_device
 from nnjit.errors import DataError
 
 Names: TypeAlias = tuple[str, ...]  # of a data frame's columns
+NARROW_FLOATS = "bfloat16", "float8"  # NumPy has none of these of its own, and float32 holds them exactly
 
 
 def host_array(data: Any, name: str) -> np.ndarray:
@@ -17,6 +18,8 @@ def host_array(data: Any, name: str) -> np.ndarray:
     if type(data) is not np.ndarray:
         data = _converted(data, name)
     if data.dtype.kind not in "biuf":
+        if data.dtype.name.startswith(NARROW_FLOATS):
+            return data.astype(np.float32)
         kind = {"c": "complex numbers", "U": "text", "S": "text", "T": "text", "O": "Python objects"}.get(
             data.dtype.kind
         )
@@ -48,7 +51,8 @@ def column_names(data: Any) -> Names | None:
 def _detached(data: Any) -> Any:
     """A tensor that records gradients, or holds a type that NumPy lacks, gives up its data only like this."""
     if hasattr(data, "requires_grad") and hasattr(data, "detach"):
-        return data.detach().float() if str(data.dtype).endswith("bfloat16") else data.detach()
+        is_narrow = str(data.dtype).rpartition(".")[2].startswith(NARROW_FLOATS)
+        return data.detach().float() if is_narrow else data.detach()
     return data
 
 
@@ -67,6 +71,8 @@ def _converted(data: Any, name: str) -> np.ndarray:
         return np.asarray(data)
     except ValueError as error:
         raise DataError(f"`{name}` is not a rectangular array: {error}") from None
+    except TypeError as error:  # a sparse tensor, or one on a device that NumPy cannot read
+        raise DataError(f"`{name}` cannot be read as an array: {error}") from None
 
 
 def _from_pandas(data: Any, name: str) -> np.ndarray:
