@@ -1,7 +1,6 @@
 """Time one evaluation of a small net on one thread: nnjit beside ONNX Runtime, in alternating rounds."""
 
 import argparse
-import importlib.util
 import itertools
 import time
 from collections.abc import Callable
@@ -22,14 +21,13 @@ ACTIVE_INPUTS = 40
 class Net(NamedTuple):
     widths: tuple[int, ...]
     activation: type[nj.Module]
-    onnx_activation: str
 
     @property
     def name(self) -> str:
         return "-".join(map(str, self.widths))
 
 
-TINY, EVALUATOR = Net((4, 32, 16, 4), nj.Tanh, "Tanh"), Net((2517, 256, 32, 1), nj.ReLU, "Relu")
+TINY, EVALUATOR = Net((4, 32, 16, 4), nj.Tanh), Net((2517, 256, 32, 1), nj.ReLU)
 
 MODEL, PREDICTOR = "`model.predict`, from Python", "`predictor.predict`, in `@njit`"
 ACCUMULATOR = f"`push` of {CHANGES}, `evaluate`, `pop`, in `@njit`"
@@ -41,28 +39,6 @@ Loop = Callable[[int], object]  # evaluates that many times
 def nnjit_model(net: Net) -> nj.Model:
     layers = [layer for width in net.widths[1:] for layer in (nj.Linear(width), net.activation())]
     return nj.Model(nj.Sequential(layers[:-1]), net.widths[:1], device="cpu", threads=1, seed=0)
-
-
-def onnx_session(net: Net, weights: dict[str, np.ndarray]) -> Any:
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
-
-    nodes, last = [], "x"
-    for layer in range(0, len(weights), 2):
-        if layer:
-            nodes.append(helper.make_node(net.onnx_activation, [last], [last := f"{layer}.input"]))
-        nodes.append(
-            helper.make_node("Gemm", [last, f"{layer}.weight", f"{layer}.bias"], [last := f"{layer}.output"], transB=1)
-        )
-    x, y = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, width])
-        for name, width in (("x", net.widths[0]), (last, net.widths[-1]))
-    )
-    graph = helper.make_graph(nodes, net.name, [x], [y], list(map(numpy_helper.from_array, weights.values(), weights)))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = settings.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
 
 
 def from_python(function: Callable[..., object], *arguments: object) -> Loop:
@@ -89,20 +65,21 @@ def search_leaves(accumulator: Any, moves: np.ndarray, deltas: np.ndarray, out: 
 
 def contenders(net: Net) -> dict[str, Loop]:
     """ONNX Runtime comes first. All are checked against it."""
+    from benchmarks.contenders import onnx_runtime
+
     model, random = nnjit_model(net), np.random.default_rng(0)
-    session, predictor = onnx_session(net, model.state_dict()), model.predictor()
+    session, predictor = onnx_runtime.session(model, batch=1, threads=1), model.predictor()
     x, out = np.zeros((1, net.widths[0]), np.float32), np.zeros(net.widths[-1], np.float32)
     x[0, random.integers(x.size, size=ACTIVE_INPUTS)] = 1
-    names = [session.get_outputs()[0].name]
 
     def check(result: np.ndarray, x: np.ndarray) -> None:
-        np.testing.assert_allclose(result, session.run(names, {"x": x})[0][0], atol=1e-5)
+        np.testing.assert_allclose(result, session.run(["output"], {"input": x})[0][0], atol=1e-5)
 
     check(model.predict(x)[0], x)
     predict_often(predictor, x, out, 1)
     check(out, x)
     loops = {
-        "ONNX Runtime, from Python": from_python(session.run, names, {"x": x}),
+        "ONNX Runtime, from Python": from_python(session.run, ["output"], {"input": x}),
         MODEL: from_python(model.predict, x),
         PREDICTOR: lambda count: predict_often(predictor, x, out, count),
     }
@@ -133,8 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     options.add_rounds(parser)
     rounds = parser.parse_args().rounds
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise SystemExit('This benchmark compares with ONNX Runtime: pip install -e ".[peers]"')
+    options.require("onnx", "onnxruntime")
     print(report.machine("onnxruntime"), end="\n\n", flush=True)
 
     rows = []
