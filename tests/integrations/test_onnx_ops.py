@@ -56,8 +56,8 @@ def test_every_primitive_has_a_form():
 def test_a_rule_matches_the_reference(op_type, dtype, data):
     is_slow = dtype == np.float64 and op_type in (conv.Conv2d, pool.AvgPool2d)  # in ONNX's own evaluator
     op, arrays = data.draw(cases(ROWS[op_type], dtype, few=is_slow))
-    if getattr(op, "kind", None) == "sum" and arrays[0].dtype.kind == "i":
-        arrays = [arrays[0] % 2**32]  # ONNX Runtime adds integers up as float64
+    if getattr(op, "kind", None) == "sum":  # ONNX Runtime adds floats up one by one, and integers as float64
+        arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order
     # Only an index that the graph computes has a result when it is out of range.
     graph = traced((lambda table, indices: op(table, indices + 1)) if op_type is index.Take else op, *arrays)
     assert_all_close(Exported.of_graph(graph).in_any_runtime(*arrays), interpret(graph, arrays, {}))
