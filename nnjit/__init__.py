@@ -3,9 +3,18 @@
 import importlib.util
 import typing
 
-from nnjit import callbacks, datasets, init, kernels, losses, metrics, ops, optim, schedules, testing
+from nnjit import callbacks, datasets, distributed, init, kernels, losses, metrics, ops, optim, schedules, testing
 from nnjit.compiler import vjp
-from nnjit.errors import DataError, DeviceError, DivergenceError, FormatError, NnjitError, ShapeError, TraceError
+from nnjit.errors import (
+    DataError,
+    DeviceError,
+    DivergenceError,
+    FormatError,
+    NnjitError,
+    RankError,
+    ShapeError,
+    TraceError,
+)
 from nnjit.graph import Spec
 from nnjit.nn.custom import activation, loss, optimizer
 from nnjit.nn.layers import (
@@ -76,6 +85,7 @@ __all__ = [
     "Model",
     "Module",
     "NnjitError",
+    "RankError",
     "ReLU",
     "Reshape",
     "Sequential",
@@ -92,6 +102,7 @@ __all__ = [
     "callbacks",
     "cond",
     "datasets",
+    "distributed",
     "foreign",
     "function",
     "grad",

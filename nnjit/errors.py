@@ -6,6 +6,7 @@ __all__ = [
     "DivergenceError",
     "FormatError",
     "NnjitError",
+    "RankError",
     "ShapeError",
     "TraceError",
 ]
@@ -29,6 +30,10 @@ class TraceError(NnjitError, TypeError):
 
 class DeviceError(NnjitError, RuntimeError):
     """A device is missing, out of memory, or cannot run what was asked of it."""
+
+
+class RankError(NnjitError, RuntimeError):
+    """Another process of the group has failed or ended, or is out of step with this one."""
 
 
 class FormatError(NnjitError, ValueError):

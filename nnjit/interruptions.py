@@ -17,26 +17,28 @@ FORK_PATIENCE = 30  # seconds; what a fork waits for may itself be waiting for t
 
 
 @contextmanager
-def ctrl_c_delayed() -> Iterator[None]:
-    """Ctrl-C takes effect when the block ends. A second one does at once."""
+def ctrl_c_delayed() -> Iterator[Callable[[], None]]:
+    """Ctrl-C takes effect when the block ends, or calls the function that this gives. A second one does at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
+        yield lambda: None
         return
     pending: list[Any] = []
 
-    def note(*arguments: Any) -> None:
+    def deliver() -> None:
         if pending:
             handler(*pending.pop())
+
+    def note(*arguments: Any) -> None:
+        deliver()
         pending.append(arguments)
 
     signal.signal(signal.SIGINT, note)
     try:
-        yield
+        yield deliver
     finally:
         signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(*pending.pop())
+        deliver()
 
 
 _this_thread = threading.local()

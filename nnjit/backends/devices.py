@@ -3,6 +3,7 @@
 import importlib
 import re
 
+from nnjit import launcher
 from nnjit.backends.device import Device
 from nnjit.errors import DeviceError
 from nnjit.interruptions import delays_fork
@@ -24,3 +25,11 @@ def open_device(name: str) -> Device:
     device = importlib.import_module(f"nnjit.backends.{kind}").open_device(int(index or 0))
     importlib.import_module(f"nnjit.backends.{kind}.kernels")
     return device
+
+
+@delays_fork
+def own_gpu() -> str:
+    """The first, unless `mpiexec` started several ranks on this host. Those take its GPUs in turn."""
+    if not (place := launcher.place_on_this_host()):
+        return "cuda"
+    return f"cuda:{place % max(1, importlib.import_module('nnjit.backends.cuda').device_count())}"

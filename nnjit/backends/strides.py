@@ -72,9 +72,9 @@ def as_rows(call: Call) -> list[Array]:
     return [as_matrix(x) if x.ndim == rank else x for x in call.stored]
 
 
-def places(array: Array) -> Walk:
-    """The loops that visit an array in memory order. Its one operand is each element's place in row-major order."""
-    row_major = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
+def places(array: Array, whole: Sequence[int]) -> Walk:
+    """The loops that visit an array in memory order. Its one operand is the place in a row-major array of `whole`."""
+    row_major = tuple(math.prod(whole[axis + 1 :]) for axis in range(array.ndim))
     return walk(array, [SimpleNamespace(shape=array.shape, ndim=array.ndim, strides=row_major, itemsize=1)])
 
 

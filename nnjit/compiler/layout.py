@@ -12,6 +12,7 @@ from nnjit.compiler.place import Location, needs_kernel
 from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Layout, Node, Value, Variable
 from nnjit.graph.trace import tracing
+from nnjit.ops.collective import AllReduce
 from nnjit.ops.jumps import Slot
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.shape import Reshape, Transpose
@@ -105,6 +106,8 @@ def _step(node: Node, given: list[Layout], settings: Settings) -> Step:
 def _layouts_without_kernel(node: Node, given: list[Layout]) -> Layouts:
     if not given or node.op.on_host:
         return [natural(x.ndim) for x in node.inputs], [natural(y.ndim) for y in node.outputs]
+    if isinstance(node.op, AllReduce):
+        return node.op.layouts, node.op.layouts
     if isinstance(node.op, Transpose):
         return given, [tuple(node.op.axes.index(axis) for axis in given[0])]
     if isinstance(node.op, Reshape):

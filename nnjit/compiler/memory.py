@@ -3,11 +3,13 @@
 import bisect
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnjit.backends.device import ALIGNMENT
 from nnjit.compiler.blocks import outlive_loops
-from nnjit.graph import Constant, Graph, Value, Variable
+from nnjit.graph import Constant, Graph, Node, Value, Variable
+from nnjit.ops.collective import AllReduce
 
 
 class MemoryPlan(NamedTuple):
@@ -49,21 +51,41 @@ def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
     last_use = {owners[value]: node for node in graph.nodes for value in (*node.inputs, *node.outputs)}
     for value in (*graph.inputs, *graph.outputs):
         last_use.pop(owners[value], None)
-    dying = defaultdict(list)
-    for value, node in outlive_loops(graph, last_use).items():
-        dying[node].append(value)
+    last_use = outlive_loops(graph, last_use)
 
     arenas: defaultdict[str, Arena] = defaultdict(Arena)
     # The inputs are all written before the first node runs.
     offsets = {value: arenas[value.node.device].take(value.spec.nbytes) for value in graph.inputs}
     for node in graph.nodes:
+        if isinstance(node.op, AllReduce):
+            _reserve_vector(node, arenas[node.device], offsets, owners, last_use if reuse else {})
+    dying = defaultdict(list)
+    for value, node in last_use.items():
+        if value not in offsets:
+            dying[node].append(value)
+
+    for node in graph.nodes:
         for value in node.outputs:
-            if owners[value] is value and value not in offsets and not isinstance(node.op, Variable | Constant):
+            if owners[value] is value and value not in offsets and _lives_in_arena(value):
                 offsets[value] = arenas[node.device].take(value.spec.nbytes)
         for value in dying[node]:
             if reuse and value in offsets:
                 arenas[value.node.device].release(offsets[value])
     return MemoryPlan(owners, offsets, {device: arena.size for device, arena in arenas.items()})
+
+
+def _lives_in_arena(owner: Value) -> bool:
+    return not isinstance(owner.node.op, Variable | Constant)
+
+
+def _reserve_vector(
+    node: Node, arena: Arena, offsets: dict[Value, int], owners: Mapping[Value, Value], last_use: Mapping[Value, Node]
+) -> None:
+    """An all-reduce's sums lie end to end, for good. A term that nothing needs later is computed where its sum goes."""
+    for term, total in zip(node.inputs, node.outputs, strict=True):
+        offsets[total], owner = arena.take(total.spec.nbytes), owners[term]
+        if last_use.get(owner) is node and _lives_in_arena(owner):
+            offsets.setdefault(owner, offsets[total])
 
 
 def _owners(graph: Graph) -> dict[Value, Value]:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnjit.backends.device import Settings
-from nnjit.backends.devices import open_device
+from nnjit.backends.devices import open_device, own_gpu
 from nnjit.backends.registry import choose
 from nnjit.compiler.blocks import Copies
 from nnjit.compiler.flatten import flatten
 from nnjit.errors import DeviceError
 from nnjit.graph import Constant, Graph, Layout, Node, Scope, Value, Variable
+from nnjit.ops.collective import AllReduce
 from nnjit.ops.control import Control
 from nnjit.ops.host import Chain, HostCall
 from nnjit.ops.plumbing import Transfer
@@ -23,7 +24,7 @@ class Location(NamedTuple):
 
 
 def needs_kernel(node: Node) -> bool:
-    return bool(node.inputs) and not (node.op.is_view or node.op.on_host or isinstance(node.op, Transfer))
+    return bool(node.inputs) and not (node.op.is_view or node.op.on_host or isinstance(node.op, Transfer | AllReduce))
 
 
 class Placer:
@@ -70,7 +71,7 @@ class Placer:
     def _best_device(self) -> str:
         if self._auto is None:
             try:
-                self._auto = open_device("cuda").name
+                self._auto = open_device(own_gpu()).name
             except DeviceError as error:
                 self._auto = "cpu"
                 self.fallbacks[f"device='auto' chose the CPU. {error}"] = None

@@ -1,4 +1,4 @@
-"""A plan: a graph bound to memory, as single-device programs with transfers between them."""
+"""A plan: a graph bound to memory, as single-device programs with transfers and all-reduces between them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from nnjit.compiler.memory import MemoryPlan
 from nnjit.compiler.storage import Storage
 from nnjit.graph import Constant, Graph, Layout, Node, Value, Variable
 from nnjit.interruptions import ctrl_c_delayed
+from nnjit.ops.collective import AllReduce
 from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import Jump
 from nnjit.ops.plumbing import Fused, Transfer
@@ -43,7 +44,7 @@ class Plan:
         self._arenas = {name: open_device(name).allocate(size) for name, size in memory.arena_sizes.items()}
         self._storage = self._allocate(variables)
         self._settings = settings
-        self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or isinstance(n.op, Transfer)]
+        self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or _moves_data(n)]
         self._segments = self._segments_of(self._working)
         self._changes_variables = any(
             isinstance(memory.owners[value].node.op, Variable) for node in self._working for value in node.outputs
@@ -144,7 +145,22 @@ class Plan:
         if isinstance(node.op, HostCall):
             device = open_device(node.device)
             return partial(_calls(device).call, device, node.op, *self._host_arrays(node.op, node))
+        if isinstance(node.op, AllReduce):
+            return self._all_reduce(node.op, node)
         return partial(_copy, *self._bound(node.output), *self._bound(node.inputs[0]))
+
+    def _all_reduce(self, op: AllReduce, node: Node) -> Callable[[], None]:
+        """In place, over the stretch of the arena where the sums lie. Most terms are there already."""
+        offsets, call, last = self.memory.offsets, self._call(node), node.outputs[-1]
+        device, arena, start = self._storage[node.outputs[0]]
+        length = (offsets[last] + last.spec.nbytes - start) // last.dtype.itemsize
+        add_up = _calls(device).on_host(device, op.ranks._add_up, device.view(arena, start, (length,), last.dtype))
+        copies = [
+            partial(device.write, target, source)
+            for term, total, source, target in zip(node.inputs, node.outputs, call.inputs, call.outputs, strict=True)
+            if offsets.get(self.memory.owners[term]) != offsets[total]
+        ]
+        return partial(_in_turn, [*copies, add_up]) if copies else add_up
 
     def _host_arrays(self, op: HostCall, node: Node) -> tuple[Sequence[Array], Sequence[Array]]:
         call = self._call(node)
@@ -162,11 +178,20 @@ class Plan:
 def _program_device(node: Node) -> str | None:
     """The device in whose program a node is, or None if Python carries it out between programs."""
     is_python_on_a_gpu = isinstance(node.op, HostCall) and node.op.link == "cuda" and not node.op.is_compiled
-    return None if is_python_on_a_gpu or isinstance(node.op, Transfer) else node.device
+    return None if is_python_on_a_gpu or _moves_data(node) else node.device
+
+
+def _moves_data(node: Node) -> bool:
+    return isinstance(node.op, Transfer | AllReduce)
 
 
 def _calls(device: Device) -> ModuleType:
     return importlib.import_module(f"nnjit.backends.{device.kind}.calls")
+
+
+def _in_turn(functions: Sequence[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _copy(to_device: Device, target: Array, from_device: Device, source: Array) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+from nnjit import launcher
 from nnjit.backends.device import Settings
 from nnjit.errors import DataError
 from nnjit.ops.checks import whole_number
@@ -19,8 +20,18 @@ def checked_settings(threads: int | None = None, precision: str = "full") -> Set
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, or fewer if its container has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer if its container has a quota. Ranks on a host share them."""
+    own, ranks = _cores_of(0), launcher.ranks_on_this_host()
+    # A rank that `mpiexec` has bound to some of its cores has its share already.
+    for_all_ranks = own | _cores_of(os.getppid()) if ranks > 1 else own
+    return max(1, min(len(own), _within_quota(len(for_all_ranks), cgroup) // ranks))
+
+
+def _cores_of(process: int) -> set[int]:
+    return os.sched_getaffinity(process) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _within_quota(cores: int, cgroup: Path) -> int:
     for files in QUOTA_FILES:
         try:
             quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())

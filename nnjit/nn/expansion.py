@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnjit.errors import TraceError
 from nnjit.graph import Graph, Node, Value, Variable, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Average, Modal, Mode, Normalizing
 from nnjit.ops.control import Cond, Loop
+from nnjit.ops.random import Draw
 
 
 def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode) -> dict[Value, Value]:
@@ -22,7 +24,9 @@ def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode) -> dict[Value, V
 
     def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if isinstance(node.op, Modal):
-            return [node.op.expand(mode, *operands)]
+            return [node.op.expand(mode, node.inputs[0].spec, *operands)]
+        if isinstance(node.op, Draw):
+            return [mode.drawing(node.op, node.inputs[0].spec)(*operands)]
         inside = (inner.op for own in node.op.graphs for inner in own.all_nodes())
         if mode.training and any(isinstance(op, Normalizing) for op in inside):
             assert isinstance(node.op, Cond | Loop), "a batch norm refuses to be traced anywhere else"
@@ -62,6 +66,7 @@ class Inside(NamedTuple):
 def _cond(op: Cond, operands: list[Value], mode: Mode) -> Sequence[Value]:
     branches, count = [Inside.of(op, graph, operands, mode) for graph in op.graphs], len(op.if_true.outputs)
     moving = _moving(branches)
+    _refuse_in_group(moving, mode, "a `cond`")
     graphs = (branch.carrying(moving, len(branch.inputs), count) for branch in branches)
     outputs = Node(Cond(*graphs), [*operands, *map(mode.so_far, moving)]).outputs
     _store(moving, outputs[1 + count :], mode)
@@ -71,6 +76,8 @@ def _cond(op: Cond, operands: list[Value], mode: Mode) -> Sequence[Value]:
 def _loop(op: Loop, operands: list[Value], mode: Mode) -> Sequence[Value]:
     body, *tests = (Inside.of(op, graph, operands, mode) for graph in op.graphs)
     moving, end = _moving([body]), 1 + op.states
+    if tests:
+        _refuse_in_group(moving + _moving(tests), mode, "a `while_loop`")
     graphs = [body.carrying(moving, end, op.states)]
     for test in tests:
         graph = test.carrying(moving, end, 1)
@@ -83,6 +90,14 @@ def _loop(op: Loop, operands: list[Value], mode: Mode) -> Sequence[Value]:
 
 def _moving(insides: Iterable[Inside]) -> list[Variable]:
     return list(dict.fromkeys(average.variable for inside in insides for average, _ in inside.mode.observed))
+
+
+def _refuse_in_group(moving: Sequence[Variable], mode: Mode, where: str) -> None:
+    if moving and mode.shard:
+        raise TraceError(
+            f"The batch norm '{moving[0].path.rpartition('.')[0]}' is in {where}, so a group cannot train it: it needs "
+            "every rank, and they may go different ways. Freeze it, move it outside, or use `LayerNorm` there."
+        )
 
 
 def _store(variables: Sequence[Variable], values: Sequence[Value], mode: Mode) -> None:

@@ -21,6 +21,8 @@ from nnjit.scalar import where
 Key: TypeAlias = tuple[str, int]  # the name of what is reported, and which of its statistics
 Statistics: TypeAlias = dict[Key, np.ndarray]  # each joined over batches along its first axis
 SIZES: Key = ("", 0)  # the number of rows in each batch
+# Ranks report their shards as batches, each with the whole step's loss. This is 1 for the first of a step, and else 0.
+BEGINS_STEP: Key = ("", 1)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,15 @@ class Head:
     weight: float
     metrics: tuple[Metric, ...]
 
-    def trace(self, prediction: Value, target: Value, weights: Value | None) -> tuple[Value, dict[Key, Value]]:
+    @property
+    def loss_key(self) -> Key:
+        return self.prefix + "loss", 0
+
+    def trace(
+        self, prediction: Value, target: Value, weights: Value | None, rows: range | None
+    ) -> tuple[Value, dict[Key, Value]]:
         terms = self.loss._terms(prediction, target)
-        means = [ops.mean(terms)] if weights is None else _weighted_mean(terms, weights)
+        means = [ops.mean(terms)] if weights is None else _weighted_mean(terms, weights, rows)
         statistics = {(self.prefix + "loss", index): ops.reshape(mean, 1) for index, mean in enumerate(means)}
         for metric in self.metrics:
             own = metric._statistics(prediction, target, self.loss)
@@ -51,10 +59,11 @@ class Head:
         return report
 
 
-def _weighted_mean(terms: Value, weights: Value) -> list[Value]:
+def _weighted_mean(terms: Value, weights: Value, rows: range | None) -> list[Value]:
     """sum(weight * term) / sum(weight), or 0 if nothing has weight; and the mean weight."""
     weights = cast(weights, terms.dtype)
-    spread = ops.reshape(weights, weights.shape + (1,) * (terms.ndim - weights.ndim))
+    own = weights if rows is None else weights[rows.start : rows.stop]
+    spread = ops.reshape(own, own.shape + (1,) * (terms.ndim - own.ndim))
     weighted = elementwise(lambda term, weight: where(weight == 0, 0, term * weight), terms, spread, name="weigh")
     mean_weight = ops.mean(weights)
     divisor = elementwise(lambda weight: where(weight == 0, 1, weight), mean_weight, name="total weight")
@@ -94,13 +103,20 @@ class Objective:
         return directions
 
     def trace(
-        self, predictions: Sequence[Value], targets: Sequence[Value], weights: Sequence[Value | None]
+        self,
+        predictions: Sequence[Value],
+        targets: Sequence[Value],
+        weights: Sequence[Value | None],
+        rows: range | None = None,
     ) -> tuple[Value, dict[Key, Value]]:
-        """The total loss of a batch, and its statistics. Each head runs where its output is."""
+        """The total loss of a batch, and its statistics. Each head runs where its output is.
+
+        With `rows`, the predictions and targets are those rows of a batch, and the weights those of all of it.
+        """
         total, statistics = None, dict[Key, Value]()
-        for head, prediction, *rest in zip(self.heads, predictions, targets, weights, strict=True):
+        for head, prediction, target, own_weights in zip(self.heads, predictions, targets, weights, strict=True):
             with scope(head.prefix + "loss", prediction.node.scope.device):
-                loss, own = head.trace(prediction, *rest)  # type: ignore[arg-type]
+                loss, own = head.trace(prediction, target, own_weights, rows)
                 loss = loss if head.weight == 1 else loss * constant(head.weight, loss.dtype)
                 total = loss if total is None else total + loss
             statistics |= own
@@ -108,9 +124,8 @@ class Objective:
         return total, statistics
 
     def batch_losses(self, statistics: Statistics) -> np.ndarray:
-        return sum(
-            (head.weight * statistics[head.prefix + "loss", 0].astype(np.float64) for head in self.heads), np.zeros(1)
-        )
+        losses = sum((head.weight * statistics[head.loss_key].astype(np.float64) for head in self.heads), np.zeros(1))
+        return losses[statistics[BEGINS_STEP] == 1] if BEGINS_STEP in statistics else losses
 
     def report(self, statistics: Statistics) -> dict[str, float]:
         """The losses and metrics over all the rows."""

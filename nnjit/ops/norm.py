@@ -12,8 +12,10 @@ from nnjit.errors import ShapeError
 from nnjit.graph import Batched, Node, Op, Spec, Value, constant
 from nnjit.ops import reduce
 from nnjit.ops.checks import real_number, require_floats, require_gradient, require_shape
+from nnjit.ops.collective import Shard
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
+from nnjit.ops.plumbing import Unchanged
 
 
 def _per_channel(x: Spec, **vectors: Spec) -> Spec:
@@ -52,6 +54,14 @@ class Spread(Op):
 
 
 @dataclass(frozen=True)
+class Pooled(Unchanged):
+    """Marks a variance as that of the whole batch, of which the array to normalise is `shard`."""
+
+    shard: Shard
+    is_view = True
+
+
+@dataclass(frozen=True)
 class Normalization(Op):
     """What the passes share."""
 
@@ -77,6 +87,12 @@ class BatchNorm(Normalization):
         x, center, offset, variance, weight, _ = node.inputs
         dweight, dbias = BatchNormWeightGradients(self.eps)(upstream, x, center, offset, variance)
         spread = variance.node
+        if isinstance(spread.op, Pooled):
+            # The op divides by the rows that it sees, so it is given their share of the whole batch's sums.
+            share = constant(spread.op.shard.share, x.dtype)
+            sums = [total * share for total in spread.op.shard.summed(dweight, dbias)]
+            dx = BatchNormInputGradient(self.eps)(upstream, x, center, offset, variance, weight, *sums)
+            return [dx, None, None, None, dweight, dbias]
         if isinstance(spread.op, Spread) and offset.node is spread and set(spread.inputs) == {x, center}:
             # The statistics are those of x itself, so one pass gives its whole gradient, their share included.
             dx = BatchNormInputGradient(self.eps)(upstream, x, center, offset, variance, weight, dweight, dbias)
@@ -199,11 +215,31 @@ def batch_norm(
     return _batch_norm(x, [running_mean, _filled(x, 1, 0), running_var], weight, bias, eps)
 
 
-def batch_norm_training(x: Value, weight: Value | None, bias: Value | None, eps: float) -> tuple[Value, Value, Value]:
+def batch_norm_training(
+    x: Value, weight: Value | None, bias: Value | None, eps: float, shard: Shard | None = None
+) -> tuple[Value, Value, Value]:
     """Normalise by the batch's own statistics. Gives (y, mean, biased variance); only y is for differentiating."""
     mean = reduce.mean(x, [axis for axis in range(x.ndim) if axis != 1])
     offset, variance = Spread()(x, mean)
+    if shard:
+        mean, offset, variance = _pooled(shard, mean, offset, variance)
     return _batch_norm(x, [mean, offset, variance], weight, bias, eps), mean, variance
+
+
+def _pooled(shard: Shard, *own: Value) -> tuple[Value, Value, Value]:
+    """The whole batch's center, offset and variance, from each rank's.
+
+    A sum of squares would lose the variance to rounding. So each rank fills its own row of a table, and gets them all.
+    """
+    dtype = own[0].dtype
+    own_row = constant(np.eye(shard.ranks.size)[shard.ranks.rank, :, np.newaxis], dtype)
+    centers, offsets, variances = shard.summed(*(own_row * vector for vector in own))
+    shares = constant(shard.shares[:, np.newaxis], dtype)
+    center = reduce.sum(shares * centers, 0)
+    offsets = centers - center + offsets
+    offset = reduce.sum(shares * offsets, 0)
+    spreads = elementwise(lambda v, o, mean: v + (o - mean) ** 2, variances, offsets, offset, name="pool")
+    return center, offset, Pooled(shard)(reduce.sum(shares * spreads, 0))
 
 
 @array_function("x", "weight", "bias")

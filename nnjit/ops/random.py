@@ -4,9 +4,10 @@ An array's elements, in row-major order, are the outputs of a SplitMix64 generat
 element can be computed alone. Its first state, the key, is a hash of the seed, a counter and a stream.
 """
 
+import copy
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,11 +27,31 @@ def random_bits(key: Any, place: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
+class Part(NamedTuple):
+    """Where an array lies in a larger one, whose random numbers it is to get."""
+
+    whole: tuple[int, ...]  # the larger one's shape
+    corner: tuple[int, ...]
+
+    @property
+    def first_place(self) -> int:
+        return sum(index * math.prod(self.whole[axis + 1 :]) for axis, index in enumerate(self.corner))
+
+
 @dataclass(frozen=True)
 class Draw(Op):
     """An op of (x, seed, counter) that draws a number for each element of x."""
 
     stream: int
+    part: Part | None = field(default=None, init=False)  # it belongs to one rank's step, and so not in files
+
+    def for_part(self, part: Part) -> Self:
+        op = copy.copy(self)
+        object.__setattr__(op, "part", part)
+        return op
+
+    def part_for(self, shape: tuple[int, ...]) -> Part:
+        return self.part or Part(shape, (0,) * len(shape))
 
     def infer(self, x: Spec, seed: Spec, counter: Spec) -> Spec:
         require_floats(x)
@@ -44,7 +65,10 @@ class Draw(Op):
         key = np.zeros(1, np.uint64)
         for part in seed, counter, self.stream:
             key = random_bits(key, np.reshape(part, 1).astype(np.uint64))
-        return (random_bits(key, np.arange(math.prod(shape), dtype=np.uint64)) >> np.uint64(64 - bits)).reshape(shape)
+        whole, corner = self.part_for(shape)
+        own = tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True))
+        places = np.arange(math.prod(whole), dtype=np.uint64).reshape(whole)[own].reshape(-1)
+        return (random_bits(key, places) >> np.uint64(64 - bits)).reshape(shape)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class Examples(NamedTuple, Generic[Item]):
         """In the order of `flat`."""
         return Examples(*[tuple([None if item is None else function(item) for item in group]) for group in self])
 
+    def filled(self, items: Sequence[Any]) -> Examples[Any]:
+        """With these in place of `flat`."""
+        remaining = iter(items)
+        return self.map(lambda _: next(remaining))
+
     @property
     def rows(self) -> int:
         return len(self.inputs[0])  # type: ignore[arg-type]

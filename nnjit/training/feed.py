@@ -9,7 +9,8 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -105,15 +106,24 @@ class Feed:
             engine.borrow(variable, self.state.entry, array.reshape(variable.spec.shape))
 
     def run(
-        self, current_task: Callable[[], Task], order: np.ndarray, batch_size: int, most_turns: int = MOST_TURNS
+        self,
+        task_for: Callable[[int], Task],
+        order: np.ndarray,
+        batch_size: int,
+        most_turns: int = MOST_TURNS,
+        burst: Callable[[int], AbstractContextManager[int]] = nullcontext,
     ) -> Iterator[Statistics]:
-        """The results of each burst, over the rows in `order`. The task may change between bursts."""
+        """The results of each burst, over the rows in `order`.
+
+        `task_for(batch size)` may change between bursts. Each runs within `burst(turns)`, which may give fewer.
+        """
         done = 0
         while done < len(order):
-            key = task, batch = current_task(), min(batch_size, len(order) - done)
-            loop = self._loops.take(key, lambda: Loop(self, task, batch))  # noqa: B023 (it is called at once)
-            turns = min(loop.pace, most_turns, (len(order) - done) // batch)
-            results = loop.run(self.columns, order[done : done + turns * batch].reshape(turns, batch))
+            batch = min(batch_size, len(order) - done)
+            key = task_for(batch), batch
+            loop = self._loops.take(key, partial(Loop, self, *key))
+            with burst(min(loop.pace, most_turns, (len(order) - done) // batch)) as turns:
+                results = loop.run(self.columns, order[done : done + turns * batch].reshape(turns, batch))
             self._loops.put_back(key, loop)
             done += turns * batch
             yield results
@@ -138,20 +148,22 @@ class Loop:
         row_bytes = 8 + sum(row.nbytes for row in (*streamed.values(), *2 * list(map(row_of, state.network.outputs))))
         self.engine, self.pace = state.engine, 1  # the turns that fill a burst
         self.turns = turns = max(1, min(MOST_TURNS, SMALL_BYTES // (batch * row_bytes)))
-        self.turn, self.batches = feed.variable(Spec((), np.int64)), feed.variable(Spec((turns, batch), np.int64))
-        self.windows = {n: feed.variable(row.with_shape((turns * batch, *row.shape))) for n, row in streamed.items()}
-        positions = iter(range(len(holdings)))
+        self.turn, self.taken = feed.variable(Spec((), np.int64)), task.rows_taken(feed.holdings, batch)
+        self.tables = {rows: feed.variable(Spec((turns, len(rows)), np.int64)) for rows in dict.fromkeys(self.taken)}
+        self.windows = {
+            n: feed.variable(row.with_shape((turns * len(self.taken[n]), *row.shape))) for n, row in streamed.items()
+        }
 
-        def fetch(holding: Holding) -> Value:
-            position = next(positions)
+        def fetch(position: int) -> Value:
+            rows = self.taken[position]
             if position in self.windows:
-                in_order = constant(np.arange(turns * batch).reshape(turns, batch))
+                in_order = constant(np.arange(turns * len(rows)).reshape(turns, len(rows)))
                 return TakeBatch()(self.windows[position](), in_order, turn)
-            return holding.form.adapt(TakeBatch()(feed.resident[position](), self.batches(), turn))
+            return holdings[position].form.adapt(TakeBatch()(feed.resident[position](), self.tables[rows](), turn))
 
         with scope("data", state.entry):
             turn = self.turn()
-            values = feed.holdings.map(fetch)
+            values = feed.holdings.filled([fetch(position) for position in range(len(holdings))])
         results, effects = task.work(state, values)
         self.logs = {key: feed.variable(value.spec.with_shape((turns, *value.shape))) for key, value in results.items()}
         with scope("data", state.entry):
@@ -162,9 +174,11 @@ class Loop:
     def run(self, columns: list[Column], batches: np.ndarray) -> Statistics:
         started, (turns, batch) = time.perf_counter(), batches.shape
         self.engine.write(self.turn, np.asarray(0))
-        self.engine.write(self.batches, batches, 0)
+        numbers = {rows: batches[:, rows.start : rows.stop] for rows in self.tables}
+        for rows, table in self.tables.items():
+            self.engine.write(table, numbers[rows], 0)
         for position, window in self.windows.items():
-            self.engine.write(window, columns[position].take(batches.reshape(-1)), 0)
+            self.engine.write(window, columns[position].take(numbers[self.taken[position]].reshape(-1)), 0)
         with fork_delayed():
             self.plan.repeat(turns)
         logs = {key: self.engine.read(log, turns) for key, log in self.logs.items()}

@@ -35,10 +35,11 @@ class Fit:
         history, model.stop_training = History(), False
         for callback in self.callbacks:
             callback.on_train_begin()
-        model.history, model._checker = history, self.checker
+        self._begin()
+        model.history = history
         with Progress(epochs, self.sources.training.steps, verbose) as progress:
             for epoch in range(model._epochs, model._epochs + epochs):
-                if model.stop_training:
+                if self._stops():
                     break
                 report = self._train(epoch, history, progress) | self._validate()
                 model._epochs += 1
@@ -49,6 +50,12 @@ class Fit:
         for callback in self.callbacks:
             callback.on_train_end()
         return history
+
+    def _begin(self) -> None:
+        self.model._checker = self.checker
+
+    def _stops(self) -> bool:
+        return self.model.stop_training
 
     def _train(self, epoch: int, history: History, progress: Progress) -> dict[str, float]:
         runtime, bursts = self.model._runtime, []
@@ -66,7 +73,7 @@ class Fit:
                     callback._after_steps()
                 for callback in listeners:
                     callback.on_step_end(runtime.state.steps - 1, self.objective.report(burst))
-                if self.model.stop_training:
+                if self._stops():
                     break
         except DivergenceError as error:
             batch = len(history.steps) - earlier

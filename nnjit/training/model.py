@@ -15,6 +15,7 @@ import numpy as np
 from nnjit import saving
 from nnjit.backends import notice
 from nnjit.compiler.settings import checked_settings
+from nnjit.distributed import Group
 from nnjit.errors import DataError, DeviceError
 from nnjit.extras import needed_for
 from nnjit.graph import BATCH
@@ -31,6 +32,9 @@ from nnjit.training.callbacks import as_callbacks
 from nnjit.training.examples import Checker
 from nnjit.training.fit import Fit
 from nnjit.training.history import History
+from nnjit.training.parallel.fit import GroupFit
+from nnjit.training.parallel.saving import save_once
+from nnjit.training.parallel.team import teaming
 from nnjit.training.profile import Profile, profiled
 from nnjit.training.runtime import Runtime
 from nnjit.training.shortcut import Shortcuts
@@ -66,6 +70,7 @@ class Model:
 
     history: History | None = None
     stop_training = False
+    _group: Group | None = None  # that has trained it, so that all its ranks hold this model
     _changing: threading.RLock  # held by whatever changes the model, or must see it whole
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -138,6 +143,7 @@ class Model:
         class_weight: Any = None,
         callbacks: Any = (),
         verbose: bool = True,
+        group: Group | None = None,
     ) -> History:
         """Train for `epochs` more passes over the data.
 
@@ -150,18 +156,24 @@ class Model:
             sample_weight: a weight for each row, which makes the loss a weighted mean. Metrics are not weighted.
             class_weight: a weight for each class, as a list or a dict, for a cross-entropy. Validation ignores it.
             callbacks: from `nnjit.callbacks`, or functions of (epoch, logs).
+            group: `nnjit.distributed.world()`, to share each batch among the ranks of an MPI job. Every rank makes
+                the same call with the same data, and all start from rank 0's weights.
         """
-        epochs, batch_size = whole_number("epochs", epochs, least=0), whole_number("batch_size", batch_size)
-        shuffle, verbose = flag("shuffle", shuffle), flag("verbose", verbose)
-        callbacks, objective = as_callbacks(callbacks), self._required_objective()
+        if not isinstance(group, Group | None):
+            raise DataError(f"`group` must be `nj.distributed.world()` or None, but got {group!r}.")
         with self._changing, ExitStack() as stack:
+            team = stack.enter_context(teaming(group, self)) if group and group.size > 1 else None
+            epochs, batch_size = whole_number("epochs", epochs, least=0), whole_number("batch_size", batch_size)
+            shuffle, verbose = flag("shuffle", shuffle), flag("verbose", verbose) and not (group and group.rank)
+            callbacks, objective = as_callbacks(callbacks), self._required_objective()
             stack.enter_context(notice.allowed(verbose))
-            checker = copy.copy(self._checker)
-            opener = Opener(stack, self._runtime, checker, epochs, batch_size, self._seed if shuffle else None)
+            checker, seed = copy.copy(self._checker), team.seed if team else self._seed
+            opener = Opener(stack, self._runtime, checker, epochs, batch_size, seed if shuffle else None)
             sources = opener.open(x, y, sample_weight, class_weight, validation_data, validation_split)
             stack.callback(setattr, self, "_is_fitting", self._is_fitting)
             self._is_fitting = True
-            return Fit(self, objective, checker, sources, callbacks).run(epochs, verbose)
+            parts = self, objective, checker, sources, callbacks
+            return (GroupFit(*parts, team) if team else Fit(*parts)).run(epochs, verbose)
 
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Make one update from this batch. Returns the loss before it."""
@@ -292,8 +304,14 @@ class Model:
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all that `nnjit.load` needs to predict or to train on. The file appears whole or not at all."""
-        saving.write(_checked_path(path), self._snapshot())
+        """Write all that `nnjit.load` needs to predict or to train on. The file appears whole or not at all.
+
+        After a `fit` with a group, rank 0 writes it and the other ranks wait for that.
+        """
+        if self._group:
+            save_once(self._group, _checked_path(path), self._snapshot(), self._is_fitting)
+        else:
+            saving.write(_checked_path(path), self._snapshot())
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write what `predict` computes as an ONNX file, for any batch size. It appears whole or not at all."""

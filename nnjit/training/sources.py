@@ -48,15 +48,18 @@ class Rows:
         rows = len(self.feed.columns[0]) if self.chosen is None else np.count_nonzero(self.chosen)
         return math.ceil(rows / self.batch_size)
 
-    def _numbers(self) -> np.ndarray:
+    def numbers(self) -> np.ndarray:
         return np.arange(len(self.feed.columns[0])) if self.chosen is None else np.flatnonzero(self.chosen)
 
-    def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
-        order = self._numbers()
+    def order(self, epoch: int) -> np.ndarray:
+        order = self.numbers()
         if self.shuffle_seed is not None:
             default_rng([self.shuffle_seed, SHUFFLING, epoch]).shuffle(order)
-        turns, steps = 1 if stepwise else MOST_TURNS, runtime.state.steps
-        for burst in self.feed.run(lambda: runtime.training_task(objective), order, self.batch_size, turns):
+        return order
+
+    def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
+        order, turns, steps = self.order(epoch), 1 if stepwise else MOST_TURNS, runtime.state.steps
+        for burst in self.feed.run(lambda batch: runtime.training_task(objective), order, self.batch_size, turns):
             try:
                 runtime.updater.check_health()
             except DivergenceError:
@@ -67,7 +70,7 @@ class Rows:
             yield burst
 
     def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]:
-        return self.feed.run(lambda: Score(objective), self._numbers(), runtime.inference_batch)
+        return self.feed.run(lambda batch: Score(objective), self.numbers(), runtime.inference_batch)
 
 
 def _first_steps(burst: Statistics, count: int) -> Statistics:
@@ -90,10 +93,10 @@ class Batches:
                 "Pass a list, or a function that makes a new iterator."
             )
         if isinstance(given, list | tuple | set | dict | str | bytes):  # all is at hand, so a fault need not wait
-            for _ in self._checked():
+            for _ in self.checked():
                 pass
 
-    def _checked(self) -> Iterator[Examples[Column]]:
+    def checked(self) -> Iterator[Examples[Column]]:
         number = -1
         for number, batch in enumerate(self.given if isinstance(self.given, Iterable) else self.given()):
             if not _may_be_batch(batch):
@@ -109,10 +112,10 @@ class Batches:
             raise DataError(f"`{self.name}` gave no batches.")
 
     def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
-        return (runtime.train(objective, examples) for examples in self._checked())
+        return (runtime.train(objective, examples) for examples in self.checked())
 
     def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]:
-        return (runtime.score(objective, examples) for examples in self._checked())
+        return (runtime.score(objective, examples) for examples in self.checked())
 
 
 class Sources(NamedTuple):

@@ -44,7 +44,7 @@ class Updater:
         self._groups: list[Group] = []
         self._scalars: dict[Hashable, Variable] = {}
         self._revisions: dict[Hashable, int] = {}
-        self._seen: object = None
+        self.settings: object = None  # the optimizer's, as last taken in; a change makes it another object
         self._revision = 0
         self._is_checked = False  # whether the host has seen the flag set since the last run
 
@@ -53,7 +53,7 @@ class Updater:
         step = self.state.steps
         for name in frozen ^ self.state.frozen:
             self.missed[name] = self.missed.get(name, 0) + (-step if name in frozen else step)
-        self.state.frozen, self._seen = frozen, None
+        self.state.frozen, self.settings = frozen, None
 
     def slot(self, name: str, slot: str, start: Any) -> Variable:
         if (name, slot) not in self.slots:
@@ -74,10 +74,10 @@ class Updater:
         """Take in any change of settings. Plans are good for as long as this number stays; a new rate keeps it."""
         overrides = {path: dict(settings) for path, settings in self.optimizer.overrides.items()}
         settings = vars(self.optimizer) | {"overrides": overrides}
-        if settings != self._seen:
+        if settings != self.settings:
             self._groups = self._grouped()
             structure = (self.state.frozen, *map(_structure, self._groups))
-            self._seen, self._revision = settings, self._revisions.setdefault(structure, len(self._revisions))
+            self.settings, self._revision = settings, self._revisions.setdefault(structure, len(self._revisions))
         return self._revision
 
     def _grouped(self) -> list[Group]:

@@ -52,7 +52,7 @@ def test_steps_allocate_nothing():
     [[feed]] = model._runtime.shelf._idle.values()
     [[loop]] = feed._loops._idle.values()
     model._runtime.state.engine.write(loop.turn, np.asarray(0))
-    model._runtime.state.engine.write(loop.batches, np.zeros((20, 1000), np.int64), 0)
+    model._runtime.state.engine.write(loop.tables[range(1000)], np.zeros((20, 1000), np.int64), 0)
     tracemalloc.start()
     loop.plan.repeat(20)
     peak = tracemalloc.get_traced_memory()[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -13,6 +13,7 @@ from numba.core.errors import NumbaError
 from numba.np.numpy_support import as_dtype
 
 from nnjit.backends.cpu.program import CpuProgram
+from nnjit.backends.device import Device
 from nnjit.errors import TraceError
 from nnjit.graph import Spec
 from nnjit.ops.host import HostCall, WrongResult
@@ -51,6 +52,11 @@ def record(program: CpuProgram, op: HostCall, arguments: Sequence[np.ndarray], t
             what = f"The shape of {op.result_name(n)}"
             source += (STORE_ARRAY if is_array else STORE_NUMBER).format(n=n, result=result, what=what)
     program.launch(_caller(op.callee, source), tuple(arguments), tuple(targets))
+
+
+def on_host(device: Device, change: Callable[[np.ndarray], None], vector: np.ndarray) -> Callable[[], None]:
+    """A function that lets `change` work on `vector` in place."""
+    return functools.partial(change, vector)
 
 
 def _returned_type(op: HostCall, arguments: Sequence[np.ndarray]) -> types.Type:

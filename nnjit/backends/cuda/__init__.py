@@ -7,6 +7,8 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nnjit.errors import DeviceError
@@ -14,7 +16,7 @@ from nnjit.errors import DeviceError
 if TYPE_CHECKING:
     from nnjit.backends.cuda.device import CudaDevice
 
-__all__ = ["open_device"]
+__all__ = ["device_count", "open_device"]
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 HOW_TO_INSTALL = 'run `pip install ".[cuda]"` in the nnjit checkout, or `pip install "numba-cuda[cu13]"`'
@@ -32,7 +34,32 @@ def open_device(index: int = 0) -> CudaDevice:
     return _devices[index]
 
 
+def device_count() -> int:
+    """It opens none of them, since an open GPU holds memory. Raises as `open_device` does."""
+    with _importing() as is_simulated:
+        if is_simulated:
+            return 1
+        from nnjit.backends.cuda.driver import count_devices
+
+        return count_devices()
+
+
 def _open(index: int) -> CudaDevice:
+    with _importing() as is_simulated:
+        from nnjit.backends.cuda.device import CudaDevice
+
+        if is_simulated:
+            from nnjit.backends.cuda.simulator import SimulatedContext
+
+            return CudaDevice(SimulatedContext(index))
+        from nnjit.backends.cuda.driver import DriverContext
+
+        return CudaDevice(DriverContext(index))
+
+
+@contextmanager
+def _importing() -> Iterator[bool]:
+    """For a block that loads numba-cuda. Gives whether Numba's simulator stands in for the driver."""
     from numba import config
 
     # Every machine without a GPU comes this way, so look for the driver before the slow imports.
@@ -47,15 +74,7 @@ def _open(index: int) -> CudaDevice:
     if importlib.util.find_spec("numba_cuda") is None:
         raise DeviceError(f"CUDA needs numba-cuda, which is not installed: {HOW_TO_INSTALL}.")
     try:
-        from nnjit.backends.cuda.device import CudaDevice
-
-        if config.ENABLE_CUDASIM:
-            from nnjit.backends.cuda.simulator import SimulatedContext
-
-            return CudaDevice(SimulatedContext(index))
-        from nnjit.backends.cuda.driver import DriverContext
-
-        return CudaDevice(DriverContext(index))
+        yield bool(config.ENABLE_CUDASIM)
     except ImportError as error:
         raise DeviceError(f"numba-cuda could not be imported ({error}): {HOW_TO_INSTALL}.") from error
 

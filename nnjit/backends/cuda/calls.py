@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from nnjit.backends.cuda.array import DeviceArray
 from nnjit.backends.cuda.device import CudaDevice
@@ -30,3 +32,15 @@ def call(device: CudaDevice, op: HostCall, arguments: Sequence[DeviceArray], tar
         op.check(position, array, target)
         device.write(target, array if array.dtype == target.dtype and array.contiguous else device.read(array))
     device.synchronize()  # before what it returned is freed
+
+
+def on_host(device: CudaDevice, change: Callable[[np.ndarray], None], vector: DeviceArray) -> Callable[[], None]:
+    """A function that lets `change` work on `vector`, by way of a copy in the host's memory."""
+    staged = np.empty(vector.shape, vector.dtype)
+
+    def run() -> None:
+        device.context.download(staged.view(np.uint8), vector.address)
+        change(staged)
+        device.write(vector, staged)
+
+    return run

@@ -291,15 +291,19 @@ class DriverContext(Context):
                 self._lock.release()
 
 
-def _start_driver(index: int) -> None:
-    """Raise a `DeviceError` unless the driver works, has such a device, and can run the toolkit's code."""
+def count_devices() -> int:
+    """Raises a `DeviceError` unless the driver works."""
     (status,) = cu.cuInit(0)
     if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
         raise DeviceError(FORKED)
     if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NO_DEVICE):
         raise DeviceError(f"NVIDIA's driver would not start ({status.name}). See whether `nvidia-smi` works.")
-    count = call(cu.cuDeviceGetCount) if status == cu.CUresult.CUDA_SUCCESS else 0
-    if not 0 <= index < count:
+    return call(cu.cuDeviceGetCount) if status == cu.CUresult.CUDA_SUCCESS else 0
+
+
+def _start_driver(index: int) -> None:
+    """Raise a `DeviceError` unless the driver works, has such a device, and can run the toolkit's code."""
+    if not 0 <= index < (count := count_devices()):
         raise DeviceError(
             f"There is no cuda:{index}: the driver sees {count} GPUs. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         )

@@ -58,10 +58,11 @@ def draw_rows(source: Source, x: np.ndarray, y: np.ndarray, bits: int, unit: flo
 
 
 def _launch(program: CpuProgram, call: Call, loop: Any, *settings: Any) -> None:
-    shape, [steps] = places(call.output)
+    within = call.op.part_for(call.output.shape)
+    shape, [steps] = places(call.output, within.whole)
     x, y = (flat(array).reshape(-1, shape[-1]) for array in (call.inputs[0], call.output))
     seed, counter = map(flat, call.inputs[1:])
-    row_places, cost = offsets(shape[:-1], steps[:-1]), NANOSECONDS_A_DRAW * y.size
+    row_places, cost = within.first_place + offsets(shape[:-1], steps[:-1]), NANOSECONDS_A_DRAW * y.size
     if len(y) > 1:
         parts = [(rows, slice(0, None)) for rows in program.split(len(y), cost)]
     else:

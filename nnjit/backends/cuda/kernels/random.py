@@ -23,13 +23,15 @@ class Source(NamedTuple):
     stream: int
     inner_loops: Array  # innermost first: (length, step between places)
     outer_step: int
+    first_place: int
 
 
 def _source(program: CudaProgram, call: Call) -> Source:
-    shape, [steps] = places(call.output)
+    within = call.op.part_for(call.output.shape)
+    shape, [steps] = places(call.output, within.whole)
     loops = np.array([shape, steps], np.int64).T
     seed, counter = map(flat, call.inputs[1:])
-    return Source(seed, counter, call.op.stream, program.constant(loops[:0:-1]), steps[0])
+    return Source(seed, counter, call.op.stream, program.constant(loops[:0:-1]), steps[0], within.first_place)
 
 
 @device_function
@@ -40,7 +42,7 @@ def key_of(source: Source) -> Any:
 
 @device_function
 def draw(source: Source, key: Any, index: int, bits: int) -> Any:
-    place = 0
+    place = source.first_place
     for loop in range(source.inner_loops.shape[0]):
         if index == 0:  # keeps the loop from being unrolled, which would cost registers
             break

@@ -1,0 +1,77 @@
+"""The end of a rank's process. Left to MPI, the others would wait for ever for a rank that has failed."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import stat
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from nnjit import launcher
+
+
+class Watch:
+    """Calls `farewell(has_failed)` as the process ends, once any traceback has been printed."""
+
+    def __init__(self) -> None:
+        self.farewell: Callable[[bool], None] = _die_if_failed
+        self._pid = os.getpid()
+        atexit.register(self._end)
+        # Python tells nobody the status that it is about to exit with, so `sys.exit` has to.
+        sys.exit = _exit
+
+    def _end(self) -> None:
+        if os.getpid() == self._pid:  # a forked child is no rank
+            self.farewell(Exit.has_failed or hasattr(sys, "last_value"))
+
+
+class Exit(SystemExit):
+    """Only one that nothing catches counts. The interpreter then reads its `code`, with no Python running."""
+
+    has_failed = False
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            Exit.has_failed = found not in (None, 0)
+        return found
+
+
+def _exit(*status: Any) -> NoReturn:
+    raise Exit(*status)
+
+
+@functools.cache
+def watch() -> Watch:
+    return Watch()
+
+
+def flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError, ValueError):  # it is closed
+            stream.flush()
+
+
+def _die_if_failed(has_failed: bool) -> None:
+    """Until a rank has started MPI, MPICH's `mpiexec` ends the job only if that rank dies of a signal."""
+    if has_failed:
+        flush_output()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _is_rank_of_mpich() -> bool:
+    """What a rank starts inherits its environment, but not its line to `mpiexec`."""
+    try:
+        return launcher.ranks() > 1 and stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
+    except (KeyError, ValueError, OSError):
+        return False
+
+
+if _is_rank_of_mpich():  # on import, since a script may fail long before it asks for `world()`
+    watch()

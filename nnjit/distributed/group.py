@@ -1,0 +1,215 @@
+"""The ranks of a job, and how they keep in step.
+
+Ranks meet in `_gather`, where each hears from every other: its contribution, or that it has failed or left. So one
+that fails can always tell the rest, whichever meeting they go to next. MPI's own collectives carry no such news. They
+run only straight after a meeting, inside `_or_abort`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from nnjit import errors, launcher
+from nnjit.distributed import ending
+from nnjit.distributed.mail import Mail
+from nnjit.errors import RankError
+from nnjit.extras import needed_for
+
+GRACE_SECONDS = 10  # that a failed rank gives the others to finish, and rank 0 perhaps to save
+SAVING_SECONDS = 30  # that a rank waits for rank 0 to save, before it does so itself
+POLL_SECONDS = 0.2
+OUTPUT_SECONDS = 0.5  # for `mpiexec` to pass on the last output, which an abort would cut off
+
+
+class Contribution(NamedTuple):
+    meeting: str
+    content: Any
+
+
+class Failure(NamedTuple):
+    kind: type[BaseException]  # for the other ranks to raise
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        shared = (KeyboardInterrupt, *(getattr(errors, name) for name in errors.__all__))
+        kind = next((kind for kind in type(error).__mro__ if kind in shared), RankError)
+        summary = str(error) if isinstance(error, kind) else repr(error)
+        return cls(kind, summary, "".join(traceback.format_exception(error)))
+
+    def error(self, rank: int) -> BaseException:
+        if self.kind is KeyboardInterrupt:
+            return KeyboardInterrupt(f"on rank {rank}")
+        error = self.kind(f"Rank {rank} failed: {self.summary}")
+        error.add_note(f"\nOn rank {rank}:\n{self.trace.rstrip()}")
+        return error
+
+
+class Saved(NamedTuple):
+    path: str
+    checksum: str | None
+
+
+class Farewell(NamedTuple):
+    has_failed: bool
+
+
+class Group:
+    """Processes that train one model together. `world()` gives it.
+
+    Attributes:
+        rank: the number of this process, from 0.
+        size: how many there are.
+    """
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._communicator = mpi, mpi.COMM_WORLD.Dup()  # so that no message of the user's meets ours
+        self.rank: int = self._communicator.rank
+        self.size: int = self._communicator.size
+        self._mail, self._pid = Mail(self._communicator), os.getpid()
+        self._gone: dict[int, Farewell] = {}
+        self._all_know_of_failure = False
+
+    def barrier(self) -> None:
+        """Wait until every rank has come here. Raises `RankError` if one has ended instead."""
+        self._gather("`barrier`")
+
+    def __repr__(self) -> str:
+        return f"<Group of {self.size}, seen from rank {self.rank}>"
+
+    # Meetings
+
+    def _gather(self, meeting: str, content: Any = None) -> list[Any]:
+        """Every rank's `content`, by rank. `meeting` says where in the program this is."""
+        letters = self._swap(Contribution(meeting, content))
+        self._all_know_of_failure = True
+        for rank, letter in enumerate(letters):
+            if isinstance(letter, Failure):
+                raise letter.error(rank)
+            if isinstance(letter, Farewell):
+                fate = "failed" if letter.has_failed else "ended"
+                raise RankError(f"Rank {rank} has {fate}, but rank {self.rank} waits for it at {meeting}.")
+        for rank, letter in enumerate(letters):
+            if letter.meeting != letters[0].meeting:
+                raise RankError(
+                    f"Rank 0 is at {letters[0].meeting}, but rank {rank} at {letter.meeting}. Every rank must make "
+                    "the same calls on a group, in the same order."
+                )
+        self._all_know_of_failure = False
+        return [letter.content for letter in letters]
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """If this block raises on one rank, it does on all. Its last act must be a meeting."""
+        self._all_know_of_failure = False
+        try:
+            yield
+        except BaseException as error:
+            if not self._all_know_of_failure:
+                self._swap(Failure.of(error))
+            raise
+
+    def _swap(self, own: Any) -> list[Any]:
+        if os.getpid() != self._pid:
+            raise RankError("A forked process is no rank, so it cannot use its parent's group.")
+        with self._or_abort():
+            self._mail.send(own)
+            letters = [own if rank == self.rank else self._next_letter(rank) for rank in range(self.size)]
+            self._mail.flush()
+        return letters
+
+    def _next_letter(self, rank: int, deadline: float = math.inf) -> Any:
+        while rank not in self._gone:
+            if (letter := self._mail.peek(rank, deadline)) is None:
+                return None
+            self._mail.discard(rank)
+            if isinstance(letter, Farewell):
+                self._gone[rank] = letter
+            elif not isinstance(letter, Saved):
+                return letter
+        return self._gone[rank]
+
+    # MPI's own collectives
+
+    def _add_up(self, vector: np.ndarray) -> None:
+        self._communicator.Allreduce(self._mpi.IN_PLACE, vector)
+
+    def _broadcast(self, array: np.ndarray) -> None:
+        self._communicator.Bcast(array)
+
+    @contextmanager
+    def _or_abort(self) -> Iterator[None]:
+        """For a block that the other ranks cannot finish unless this one does."""
+        try:
+            yield
+        except BaseException:
+            traceback.print_exc()
+            self._abort()
+
+    def _abort(self) -> NoReturn:
+        print(f"Rank {self.rank} has failed, and ends the job.", file=sys.stderr)
+        ending.flush_output()
+        time.sleep(OUTPUT_SECONDS)
+        self._mpi.COMM_WORLD.Abort(1)
+        os._exit(1)  # MPICH may return before `mpiexec` has acted
+
+    # Files. These need no meeting, since `save` may as well stand under `if rank == 0`.
+
+    def _announce_saved(self, saved: Saved) -> None:
+        if self.rank == 0 and os.getpid() == self._pid:
+            self._mail.send(saved)
+
+    def _saved_by_rank_zero(self, path: str) -> Saved | None:
+        """Wait for rank 0 to save to `path`. None if it goes on to a meeting or ends without having done so."""
+        if self.rank == 0 or 0 in self._gone or os.getpid() != self._pid:
+            return None
+        deadline = time.monotonic() + SAVING_SECONDS
+        while isinstance(letter := self._mail.peek(0, deadline), Saved):
+            self._mail.discard(0)
+            if letter.path == path:
+                return letter
+        return None
+
+    # The end
+
+    def _leave(self, has_failed: bool) -> None:
+        """MPI can shut down only on all ranks at once. Those that still need this one learn here that it is gone."""
+        if self._mpi.Is_finalized():
+            return
+        ending.flush_output()
+        deadline = time.monotonic() + GRACE_SECONDS if has_failed else math.inf
+        with self._or_abort():
+            self._mail.send(Farewell(has_failed))
+            while staying := [rank for rank in self._mail.others if rank not in self._gone]:
+                if time.monotonic() > deadline:
+                    self._abort()
+                for rank in staying:  # in turn, since any of them may be waiting to get rid of a long letter
+                    self._next_letter(rank, time.monotonic() + POLL_SECONDS)
+            self._mail.flush()
+
+
+@functools.cache
+def world() -> Group:
+    """All the processes that `mpiexec` started, or without it this one alone. Every rank must call it."""
+    with needed_for("Training on a group", install="mpi4py mpich"):
+        from mpi4py import MPI
+    if MPI.COMM_WORLD.size == 1 < launcher.ranks():
+        raise RankError(
+            f"`mpiexec` started {launcher.ranks()} ranks, but MPI sees only this one. Use the `mpiexec` of the MPI "
+            f"that mpi4py loaded, which is {MPI.get_vendor()[0]}."
+        )
+    group = Group(MPI)
+    if group.size > 1:
+        ending.watch().farewell = group._leave
+    return group

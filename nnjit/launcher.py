@@ -1,0 +1,20 @@
+"""What `mpiexec` tells a process through its environment, which is all there is to go by before MPI has started."""
+
+import os
+
+
+def _number(*names: str, default: int) -> int:
+    """The names are those of MPICH and its kin, and of Open MPI."""
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), default)
+
+
+def ranks() -> int:
+    return _number("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
+
+
+def ranks_on_this_host() -> int:
+    return max(1, _number("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", default=1))
+
+
+def place_on_this_host() -> int:
+    return _number("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", default=0)

@@ -1,0 +1,1 @@
+"""`fit` on a group: every rank has all the data and the whole model, and computes its shard of each batch."""
