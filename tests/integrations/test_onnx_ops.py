@@ -14,7 +14,7 @@ from nnjit.exporting.primitives import FORMS
 from nnjit.exporting.rules import REFUSALS, RULES, SOURCES
 from nnjit.graph import Op
 from nnjit.nn.modal import Modal
-from nnjit.ops import conv, elementwise, feed, index, jumps, plumbing, pool, reduce
+from nnjit.ops import conv, elementwise, index, pool, reduce
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
@@ -28,11 +28,8 @@ from tests.ops.test_array_functions import PROGRAMS, X, traced_for_any_batch
 
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
-# The compiler and the training loop add these, so no net holds one.
-NEVER_IN_A_NET = {
-    *(elementwise.Update, reduce.SquaredNorm, feed.TakeBatch, feed.Record),
-    *(plumbing.Transfer, plumbing.Relayout, plumbing.Fused, jumps.Slot, jumps.Enter, jumps.Leave, jumps.End),
-}
+# The compiler and the training loop add the ops of these modules, so no net holds one.
+MACHINERY = {f"nnjit.ops.{name}" for name in ("collective", "feed", "jumps", "plumbing")}
 
 
 def leaves(cls):
@@ -41,7 +38,8 @@ def leaves(cls):
 
 
 def test_every_op_has_a_rule_or_a_reason():
-    groups = [RULES.keys(), REFUSALS.keys(), SOURCES, leaves(Modal), NEVER_IN_A_NET]
+    never_in_a_net = {elementwise.Update, reduce.SquaredNorm, *(op for op in leaves(Op) if op.__module__ in MACHINERY)}
+    groups = [RULES.keys(), REFUSALS.keys(), SOURCES, leaves(Modal), never_in_a_net]
     assert set().union(*groups) == leaves(Op)
     assert sum(map(len, groups)) == len(leaves(Op))
 
