@@ -14,7 +14,7 @@ from nnjit.exporting.primitives import FORMS
 from nnjit.exporting.rules import REFUSALS, RULES, SOURCES
 from nnjit.graph import Op
 from nnjit.nn.modal import Modal
-from nnjit.ops import conv, elementwise, index, pool, reduce
+from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
@@ -38,7 +38,8 @@ def leaves(cls):
 
 
 def test_every_op_has_a_rule_or_a_reason():
-    never_in_a_net = {elementwise.Update, reduce.SquaredNorm, *(op for op in leaves(Op) if op.__module__ in MACHINERY)}
+    only_in_training = {elementwise.Update, norm.Pooled, reduce.SquaredNorm}
+    never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
     groups = [RULES.keys(), REFUSALS.keys(), SOURCES, leaves(Modal), never_in_a_net]
     assert set().union(*groups) == leaves(Op)
     assert sum(map(len, groups)) == len(leaves(Op))
@@ -56,6 +57,8 @@ def test_a_rule_matches_the_reference(op_type, dtype, data):
     op, arrays = data.draw(cases(ROWS[op_type], dtype, few=is_slow))
     if getattr(op, "kind", None) == "sum":  # ONNX Runtime adds floats up one by one, and integers as float64
         arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order
+    if isinstance(op, random.Draw):
+        op = op.for_part(None)  # only a rank's training step draws for part of an array
     # Only an index that the graph computes has a result when it is out of range.
     graph = traced((lambda table, indices: op(table, indices + 1)) if op_type is index.Take else op, *arrays)
     assert_all_close(Exported.of_graph(graph).in_any_runtime(*arrays), interpret(graph, arrays, {}))
