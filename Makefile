@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest -n 2 --dist worksteal
+NOTEBOOKS := PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python notebooks/run.py
 CORE := --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
 
-.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs notebooks accuracy bench bench-neighbours bench-gpu
+.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs notebooks refresh-notebooks accuracy bench bench-neighbours bench-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo
@@ -32,8 +33,12 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(RUN) mypy
 	$(VENV)/bin/lint-imports
 
-notebooks: $(VENV)/.plot $(VENV)/.notebooks
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/jupyter-execute notebooks/*.ipynb
+notebooks: $(addprefix $(VENV)/., cuda download plot notebooks)
+	$(NOTEBOOKS)
+
+# The run before this one leaves nothing to compile.
+refresh-notebooks: notebooks
+	$(NOTEBOOKS) --save
 
 docs: $(VENV)/.test $(VENV)/.sklearn
 	$(RUN) tests.manual.reference

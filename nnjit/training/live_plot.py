@@ -41,8 +41,8 @@ class LivePlot(Callback):
     @delays_fork
     def _attach(self, model: Model, directions: Mapping[str, bool | None]) -> None:
         with needs_matplotlib():
-            from matplotlib.backend_bases import FigureCanvasBase
-        formats = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
+            from matplotlib import pyplot  # now, or the first drawing would seem slow, and put off the second
+        formats = [f".{name}" for name in pyplot.Figure().canvas.get_supported_filetypes()]
         if self.path is None:
             if not notebook.in_notebook():
                 raise DataError('Outside a notebook, LivePlot needs a file to draw in: `LivePlot("loss.png")`.')

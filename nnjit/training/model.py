@@ -382,7 +382,7 @@ class Model:
         return f"<Model with {count:,} parameters on {' and '.join(sorted(set(self.placement.values())))}>"
 
     def _repr_html_(self) -> str:
-        return reports.overview(repr(self), self._runtime, self._objective, self._epochs)
+        return reports.overview(repr(self).strip("<>"), self._runtime, self._objective, self._epochs)
 
     def _required_objective(self) -> Objective:
         if self._objective is None:

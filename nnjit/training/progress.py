@@ -145,8 +145,10 @@ class NotebookBar:
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 0.1:
+        return f"{1e3 * seconds:.0f} ms"
     if seconds < 59.5:
-        return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 

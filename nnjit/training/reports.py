@@ -13,6 +13,7 @@ from nnjit.graph import Graph, Variable
 from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
 from nnjit.nn.objective import Objective
+from nnjit.nn.optim import Optimizer
 from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import Jump
 from nnjit.ops.plumbing import Fused, Transfer
@@ -50,24 +51,23 @@ def summary(state: State) -> Report:
 
 def overview(title: str, runtime: Runtime, objective: Objective | None, epochs: int) -> str:
     """HTML: what a model takes, gives and trains with, and its summary folded away."""
-    network = runtime.state.network
+    network, optimizer = runtime.state.network, runtime.updater.optimizer
     ends = (", ".join(str(value.spec) for value in values) for values in (network.graph.inputs, network.outputs))
-    facts = {"Shapes": " → ".join(ends)}
+    lines = [" → ".join(ends)]
     if objective:
-        facts["Loss"] = ", ".join(_name_of(head.loss) for head in objective.heads)
-        facts["Metrics"] = ", ".join(head.prefix + metric.name for head in objective.heads for metric in head.metrics)
-        facts["Optimizer"] = repr(runtime.updater.optimizer)
-    facts["Trained"] = f"for {epochs:,} epoch{'s' * (epochs != 1)}" * bool(epochs)
-    lines = [f"{name}: {html.escape(fact)}" for name, fact in facts.items() if fact]
+        losses = ", ".join(_name_of(head.loss) for head in objective.heads)
+        metrics = ", ".join(head.prefix + metric.name for head in objective.heads for metric in head.metrics)
+        lines += [f"Loss: {losses}." + f" Metrics: {metrics}." * bool(metrics)]
+        lines += [f"Optimizer: {_name_of(optimizer)}, lr={optimizer.lr!r}. Epochs so far: {epochs:,}."]
     return (
-        f"<p><b>{html.escape(title)}</b><br>{'<br>'.join(lines)}</p>"
+        f"<p><b>{html.escape(title)}</b><br>{'<br>'.join(map(html.escape, lines))}</p>"
         f"<details><summary>Layers</summary>{summary(runtime.state)._repr_html_()}</details>"
     )
 
 
-def _name_of(loss: Loss) -> str:
+def _name_of(part: Loss | Optimizer) -> str:
     """A user's own goes by the name of its function."""
-    return getattr(getattr(loss, "formula", loss), "name", type(loss).__name__)
+    return getattr(getattr(part, "formula", None) or getattr(part, "rule", part), "name", type(part).__name__)
 
 
 def drawing(state: State) -> Any:

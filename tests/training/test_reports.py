@@ -62,3 +62,10 @@ def test_profile_takes_a_loop_as_one_piece():
 
     model = nj.Model(nj.Sequential(nj.Linear(2), repeated, nj.Linear(2)), (2,), device="cpu")
     assert [each.op for each in model.profile(floats(3, 2)).timings].count("control flow") == 1
+
+
+def test_a_models_html_says_how_it_trains():
+    model = mlp(metrics=["accuracy"], optimizer=nj.optim.SGD(0.5))
+    for fact in "float32[batch, 4] → float32[batch, 3]", "CrossEntropy. Metrics: accuracy.", "SGD, lr=0.5", "Linear(8)":
+        assert fact in model._repr_html_()
+    assert "Optimizer" not in mlp(loss=None)._repr_html_()
