@@ -4,6 +4,7 @@ A test fails for a built-in op that has a kernel but no row here. Sizes reach pa
 kernel, and `few` cases are small enough for finite differences and for Numba's CUDA simulator.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,15 @@ def drawn_window(make: Maker, pooling: bool = False) -> Window:
     return Window.over((height, width), size, stride, padding, dilation)
 
 
+def _for_sums_of(terms: int, factor: np.ndarray) -> np.ndarray:
+    """`factor`, scaled so that sums of so many terms are about 1.
+
+    Errors count against the largest result, or 1. Unscaled, a lone sum that cancels would be held to more digits
+    than its terms have.
+    """
+    return np.asarray(factor / math.sqrt(max(terms, 1)))
+
+
 @row(elementwise.Map)
 def _(make: Maker) -> Case:
     shape = make.shape(9)
@@ -76,6 +86,8 @@ def _(make: Maker) -> Case:
     x = make.floats(*shape)
     if kind != "mean" and make.choice(False, False, True):
         x = 2**55 * make.choice(0, -1) + (100 * x).astype(np.int64)  # too long for a float64
+    elif kind == "sum":
+        x = _for_sums_of(math.prod(shape[axis] for axis in axes), x)
     return Case(reduce.Reduce(kind, tuple(sorted(axes))), [x.round() if kind == "argmax" else x])
 
 
@@ -114,7 +126,7 @@ def _linear(make: Maker) -> tuple[Any, ...]:
 @row(dense.Linear)
 def _(make: Maker) -> Case:
     x, weight, _ = _linear(make)
-    return Case(dense.Linear(), [x, weight, make.floats(len(weight))][: make.choice(2, 3)])
+    return Case(dense.Linear(), [x, _for_sums_of(x.shape[-1], weight), make.floats(len(weight))][: make.choice(2, 3)])
 
 
 @row(dense.LinearInputGradient)
@@ -126,7 +138,7 @@ def _(make: Maker) -> Case:
 @row(dense.LinearWeightGradient)
 def _(make: Maker) -> Case:
     x, _, y = _linear(make)
-    return Case(dense.LinearWeightGradient(), [y, x])
+    return Case(dense.LinearWeightGradient(), [y, _for_sums_of(math.prod(x.shape[:-1]), x)])
 
 
 def _convolution(make: Maker) -> tuple[Any, ...]:
@@ -147,7 +159,9 @@ def _convolution(make: Maker) -> tuple[Any, ...]:
 @row(conv.Conv2d)
 def _(make: Maker) -> Case:
     settings, x, weight, _ = _convolution(make)
-    return Case(conv.Conv2d(*settings), [x, weight, make.floats(len(weight))][: make.choice(2, 3)])
+    return Case(
+        conv.Conv2d(*settings), [x, _for_sums_of(weight[0].size, weight), make.floats(len(weight))][: make.choice(2, 3)]
+    )
 
 
 @row(conv.Conv2dInputGradient)
@@ -228,12 +242,13 @@ def _(make: Maker) -> Case:
 @row(sparse.SparseLinearValueGradient)
 def _(make: Maker) -> Case:
     _, weight, indices, y = _lists(make)
-    return Case(sparse.SparseLinearValueGradient(), [y, weight, indices])
+    return Case(sparse.SparseLinearValueGradient(), [y, _for_sums_of(len(weight), weight), indices])
 
 
 @row(sparse.SparseLinearWeightGradient)
 def _(make: Maker) -> Case:
     values, weight, indices, y = _lists(make)
+    values = _for_sums_of(indices.size // weight.shape[1], values)
     return Case(sparse.SparseLinearWeightGradient(weight.shape[1]), [y, values, indices])
 
 
@@ -304,7 +319,8 @@ def _(make: Maker) -> Case:
 def _(make: Maker) -> Case:
     stack, (height, depth, width) = make.shape(3), (make.size(50), make.size(300, least=0), make.size(80))
     left, right = ([make.choice(n, 1) for n in stack[make.size(len(stack), least=0) :]] for _ in range(2))
-    return Case(product.Matmul(), [make.floats(*left, height, depth), make.floats(*right, depth, width)])
+    a, b = make.floats(*left, height, depth), make.floats(*right, depth, width)
+    return Case(product.Matmul(), [a, _for_sums_of(depth, b)])
 
 
 def _cuttable(make: Maker) -> tuple[Any, ...]:
