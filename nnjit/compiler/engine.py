@@ -79,6 +79,7 @@ class NativeEngine(Engine):
         super().__init__(settings)
         self.placer = Placer(device, settings)
         self.storage: WeakKeyDictionary[Variable, Storage] = WeakKeyDictionary()
+        self._arrays: WeakKeyDictionary[Variable, Array] = WeakKeyDictionary()  # a view costs more than a small read
 
     def place(self, graph: Graph) -> Graph:
         return self.placer(graph)
@@ -89,14 +90,20 @@ class NativeEngine(Engine):
     def _allocate(self, variable: Variable) -> None:
         device = open_device(self.locations[variable].device)
         self.storage[variable] = Storage(device, device.allocate(variable.spec.nbytes))
+        self._arrays.pop(variable, None)
 
     def borrow(self, variable: Variable, device: str, array: Array) -> None:
         """Let `variable` be a C-contiguous array that is on the device already, with no copy."""
         self.locations[variable] = Location(device, natural(array.ndim))
         self.storage[variable] = Storage(open_device(device), array.reshape(-1).view(np.uint8))
+        self._arrays.pop(variable, None)
 
     def _array(self, variable: Variable) -> Array:
-        return self.storage[variable].array(variable.spec, self.locations[variable].layout)
+        if (array := self._arrays.get(variable)) is None:
+            array = self._arrays[variable] = self.storage[variable].array(
+                variable.spec, self.locations[variable].layout
+            )
+        return array
 
     def read(self, variable: Variable, rows: int | None = None) -> np.ndarray:
         array = self._array(variable)

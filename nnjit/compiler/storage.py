@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from nnjit.backends.device import Array, Device
 from nnjit.graph import Layout, Spec
 
@@ -17,4 +15,4 @@ class Storage(NamedTuple):
         """An array of the public shape, whose strides follow `layout`."""
         stored_shape = tuple(spec.shape[axis] for axis in layout)
         stored = self.device.view(self.memory, self.offset, stored_shape, spec.dtype)
-        return stored.transpose(tuple(np.argsort(layout).tolist()))
+        return stored.transpose(tuple(map(layout.index, range(len(layout)))))
