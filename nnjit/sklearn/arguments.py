@@ -14,7 +14,7 @@ from nnjit.errors import DataError, ShapeError
 from nnjit.nn.layers import Flatten, Linear, ReLU
 from nnjit.nn.module import Module, Sequential
 from nnjit.ops.checks import whole_number
-from nnjit.training import building
+from nnjit.training.building import checked_seed
 
 
 def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
@@ -36,16 +36,15 @@ def made_by(maker: Any, outputs: int, options: Mapping[str, Any]) -> Module:
     return net
 
 
-def floats_for(x: Any, input_dtype: Any) -> np.dtype:
-    """The narrower of a model's two types that holds the features. Indices and masks ask for no precision."""
-    needed = np.dtype(np.float32 if np.can_cast(x.dtype, np.float32) else np.float64)
-    return needed if building.arriving_dtype(input_dtype, needed) == needed else np.dtype(np.float32)
+def floats_for(dtypes: Iterable[np.dtype]) -> np.dtype:
+    """The narrower of a model's two types that holds all of these exactly."""
+    return np.dtype(np.float32 if all(np.can_cast(dtype, np.float32) for dtype in dtypes) else np.float64)
 
 
 def seed_from(random_state: Any) -> int:
     """An integer is the seed itself, so that a `Model` can repeat the fit."""
     if isinstance(random_state, numbers.Integral):
-        return building.checked_seed(whole_number("random_state", random_state, least=0))
+        return checked_seed(whole_number("random_state", random_state, least=0))
     if not (random_state is None or isinstance(random_state, np.random.RandomState)):
         raise DataError(f"`random_state` must be an integer, a `RandomState` or None, but got {random_state!r}.")
     return int(check_random_state(random_state).randint(2**63, dtype=np.int64))

@@ -63,6 +63,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         return self._fit_one_epoch(X, y, sample_weight, classes=classes)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row, or a matrix like `y` of the labels that are likelier than not."""
         probabilities = self.predict_proba(X)
         if self._is_multilabel:
             return (probabilities > 0.5).astype(self._indicator_dtype)
@@ -73,6 +74,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, from logits where the net gives those."""
         outputs = self._outputs(X)
         return self._readout.log_probabilities(outputs)
 

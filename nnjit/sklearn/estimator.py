@@ -30,7 +30,7 @@ from nnjit.training.model import Model
 
 HIDDEN_LAYER_SIZES, EARLY_STOPPING_SPLIT = (100,), 0.1
 FEATURES = {"accept_sparse": "csr", "allow_nd": True}
-NET_OPTION = "net__"
+NET_OPTION, OPTIMIZER_SETTING = "net__", "optimizer__"
 # The parameters that a model cannot take in once it is built.
 BUILT_IN = ("net", "hidden_layer_sizes", "loss", "metrics", "dtype", "input_dtype", "device", "threads")
 
@@ -77,6 +77,11 @@ class NetEstimator(BaseEstimator, ABC):
         """With the targets and weights that the loss takes."""
         return table
 
+    def _numbers_in(self, table: Table) -> list[np.dtype]:
+        """The types that the model's floats must hold. Indices and masks do not become floats."""
+        arriving = building.arriving_dtype(self.input_dtype, np.dtype(np.float64))
+        return [table.x.dtype] if arriving.kind == "f" else []
+
     def _strata(self, y: np.ndarray) -> np.ndarray | None:
         return None
 
@@ -96,8 +101,15 @@ class NetEstimator(BaseEstimator, ABC):
         return super().get_params(deep) | {NET_OPTION + name: value for name, value in options.items()}
 
     def set_params(self, **params: Any) -> Self:
-        """`net__name` sets one of `net_options`."""
-        options = {key.removeprefix(NET_OPTION): params.pop(key) for key in list(params) if key.startswith(NET_OPTION)}
+        """`net__name` sets one of `net_options`, and `optimizer__name` a setting in a copy of the optimizer."""
+        options, settings = (
+            {key.removeprefix(prefix): params.pop(key) for key in list(params) if key.startswith(prefix)}
+            for prefix in (NET_OPTION, OPTIMIZER_SETTING)
+        )
+        if settings:
+            params["optimizer"] = own_optimizer(params.get("optimizer", self.optimizer))
+            for name, value in settings.items():
+                setattr(params["optimizer"], name, value)
         super().set_params(**params)
         if options:
             self.net_options = {**(self.net_options or {}), **options}
@@ -144,7 +156,7 @@ class NetEstimator(BaseEstimator, ABC):
 
     def _build(self, table: Table, outputs: int) -> None:
         net, shape = self._net(table, outputs), table.x.shape[1:]
-        dtype = arguments.floats_for(table.x, self.input_dtype) if self.dtype is None else self.dtype
+        dtype = arguments.floats_for(self._numbers_in(table)) if self.dtype is None else self.dtype
         network, _ = building.traced(net, shape, self.input_dtype, dtype)
         if network.lists_outputs or network.outputs[0].ndim > 2:
             shapes = " and ".join(str(output.shape) for output in network.outputs)

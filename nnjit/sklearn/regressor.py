@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,8 @@ class NetRegressor(RegressorMixin, NetEstimator):
     """A net that predicts one number for each row, or several. Predictions are shaped like `y`.
 
     Parameters and attributes are those of `NetClassifier`, without `class_weight` and `classes_`. The default loss
-    is "mse". The default net ends by scaling its output to the mean and spread of the first targets that it meets.
+    is "mse". The default net ends by scaling its output to the mean and spread of the first targets that it meets,
+    and its default loss measures each error in that spread. The type of `y` counts towards `dtype` too.
     """
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -28,6 +30,7 @@ class NetRegressor(RegressorMixin, NetEstimator):
         return self._fit_one_epoch(X, y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The net's output, with rows shaped like those of `y`."""
         return self._outputs(X).reshape(-1, *self._target_shape)
 
     def __sklearn_tags__(self) -> Any:
@@ -47,7 +50,7 @@ class NetRegressor(RegressorMixin, NetEstimator):
         y = table.y.astype(np.float64)
         mean = np.average(y, 0, table.weights)
         spread = np.sqrt(np.average((y - mean) ** 2, 0, table.weights))
-        spread = np.where(spread > 1e-12 * abs(mean), spread, 1)  # of a constant, only rounding is left
+        self._spread = spread = np.where(spread > 1e-12 * abs(mean), spread, 1)  # a constant's is rounding
 
         def to_targets_scale(x: Value) -> Value:
             return x * np.asarray(spread, x.dtype) + np.asarray(mean, x.dtype)
@@ -60,4 +63,18 @@ class NetRegressor(RegressorMixin, NetEstimator):
                 f"`y` has {self.n_outputs_} numbers a row, but the net gives {width}. End it in "
                 f"`Linear({self.n_outputs_})`, or let `net` be a function of the number of outputs."
             )
-        return "mse" if self.loss is None else self.loss
+        if self.loss is not None:
+            return self.loss
+        return partial(scaled_mse, self._spread) if self.net is None else "mse"
+
+    def _numbers_in(self, table: Table) -> list[np.dtype]:
+        return [*super()._numbers_in(table), table.y.dtype]
+
+    def _encoded(self, table: Table) -> Table:
+        if (width := math.prod(table.y.shape[1:])) != self.n_outputs_:
+            raise ShapeError(f"The model is for a `y` with {self.n_outputs_} numbers a row, but it has {width}.")
+        return table if table.y.dtype.kind == "f" else table._replace(y=table.y.astype(np.float64))
+
+
+def scaled_mse(spread: np.ndarray, prediction: Value, target: Value) -> Value:
+    return ((prediction - target) / np.asarray(spread, prediction.dtype)) ** 2

@@ -139,6 +139,15 @@ def test_a_search_in_two_processes_matches_one_in_this():
     assert pipeline[-1].net_options is None
 
 
+def test_a_search_can_set_the_optimizers_settings():
+    given = nj.optim.SGD(0.1)
+    estimator = classifier(epochs=1).set_params(optimizer=given, optimizer__momentum=0.9)
+    assert (estimator.fit(X, Y).model_.optimizer, given.momentum) == (nj.optim.SGD(0.1, momentum=0.9), 0)
+    assert classifier().set_params(optimizer__weight_decay=0.1).optimizer == nj.optim.Adam(weight_decay=0.1)
+    with pytest.raises(nj.DataError, match="no Adam setting 'momentum'"):
+        classifier().set_params(optimizer__momentum=0.9)
+
+
 @pytest.mark.parametrize(("threads", "expected"), [(None, 1), (2, 2)])
 def test_workers_keep_to_their_share_of_the_cores(threads, expected):
     def where(estimator, x, y):
@@ -242,8 +251,21 @@ def test_indices():
     [("f8", None, "f8"), ("i8", None, "f8"), ("f4", None, "f4"), ("u1", None, "f4"), ("f8", "float32", "f4")],
 )
 def test_the_data_decides_the_precision(given, dtype, expected):
-    x = IRIS.data.astype(given)
-    assert regressor(epochs=1, dtype=dtype).fit(x, IRIS.target).predict(x).dtype == expected
+    x, narrow = IRIS.data.astype(given), X.astype(np.float32)
+    assert classifier(epochs=1, dtype=dtype).fit(x, IRIS.target).predict_proba(x).dtype == expected
+    assert regressor(epochs=1, dtype=dtype).fit(narrow, x[:, 0]).predict(narrow).dtype == expected
+
+
+@pytest.mark.parametrize("params", [{}, {"optimizer": "sgd", "lr": 0.1}])
+def test_the_default_regressor_does_not_depend_on_the_targets_units(params, tmp_path):
+    x, y, scale, shift = X[:, :2], X[:, 2:], np.array([1e-7, 1e5]), np.array([0, 1e9])
+    plain, scaled = regressor(**params).fit(x, y), regressor(**params).fit(x, y * scale + shift)
+    np.testing.assert_allclose((scaled.predict(x) - shift) / scale, plain.predict(x), atol=1e-6)
+    assert scaled.model_.evaluate(x, y * scale + shift)["loss"] == pytest.approx(1 - plain.score(x, y))
+    scaled.model_.save(tmp_path / "model")
+    np.testing.assert_equal(nj.load(tmp_path / "model", device="cpu").predict(x), scaled.predict(x))
+    with pytest.raises(nj.ShapeError, match="2 numbers a row, but it has 1"):
+        scaled.partial_fit(x, y[:, 0])
 
 
 def test_on_a_gpu(cuda):
