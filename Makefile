@@ -46,7 +46,7 @@ docs: $(VENV)/.test $(VENV)/.sklearn
 accuracy: $(VENV)/.download
 	$(RUN) benchmarks.accuracy
 
-bench: $(VENV)/.peers $(VENV)/.sklearn
+bench: $(VENV)/.peers $(VENV)/.sklearn $(VENV)/.mpi
 	$(RUN) benchmarks.training
 	$(RUN) benchmarks.resnet18
 	$(RUN) benchmarks.footprint
@@ -55,6 +55,7 @@ bench: $(VENV)/.peers $(VENV)/.sklearn
 	$(RUN) benchmarks.scikit_learn
 	$(RUN) benchmarks.scaling
 	$(RUN) benchmarks.contention
+	$(RUN) benchmarks.distributed
 
 bench-neighbours: $(VENV)/.peers
 	$(RUN) benchmarks.neighbours

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -23,10 +24,10 @@ from nnjit.compiler.layout import Step, lay_out, preferred_location
 from nnjit.compiler.memory import plan_memory
 from nnjit.compiler.merge import merge_in_loops
 from nnjit.compiler.place import Location, Placer, insert_transfers
-from nnjit.compiler.plan import Plan
+from nnjit.compiler.plan import Plan, calls_of
 from nnjit.compiler.simplify import sum_before_unpooling
 from nnjit.compiler.storage import Storage
-from nnjit.graph import Graph, Node, Scope, Value, Variable
+from nnjit.graph import Graph, Layout, Node, Scope, Value, Variable
 from nnjit.interruptions import ctrl_c_delayed, delays_fork
 from nnjit.ops.host import Chain
 
@@ -68,6 +69,12 @@ class Engine(ABC):
     @abstractmethod
     def write(self, variable: Variable, contents: np.ndarray, first_row: int | None = None) -> None:
         """Replace the whole array, or in a row-major one as many rows as are given, from `first_row`."""
+
+    def edit(self, variable: Variable, layout: Layout, change: Callable[[np.ndarray], None]) -> None:
+        """Let `change` work in place on a vector of the elements, in the order of `layout`."""
+        stored = np.array(self.read(variable).transpose(layout), order="C")
+        change(stored.reshape(-1))
+        self.write(variable, stored.transpose(np.argsort(layout).tolist()))
 
     @abstractmethod
     def plan(self, graph: Graph) -> Runnable:
@@ -114,6 +121,13 @@ class NativeEngine(Engine):
         if first_row is not None:
             target = target[first_row : first_row + len(contents)]
         self.storage[variable].device.write(target, np.asarray(contents, variable.spec.dtype))
+
+    def edit(self, variable: Variable, layout: Layout, change: Callable[[np.ndarray], None]) -> None:
+        if layout != self.locations[variable].layout:
+            super().edit(variable, layout, change)
+            return
+        device = self.storage[variable].device
+        calls_of(device).on_host(device, change, self._array(variable).transpose(layout).reshape(-1))()
 
     def schedule(self, graph: Graph) -> tuple[Graph, dict[Node, Step]]:
         """Every pass that maps a graph to a graph."""

@@ -130,7 +130,7 @@ class Plan:
             if isinstance(node.op, Jump):
                 program.jump(node.op, *self._call(node).inputs)
             elif isinstance(node.op, HostCall):
-                _calls(program.device).record(program, node.op, *self._host_arrays(node.op, node))
+                calls_of(program.device).record(program, node.op, *self._host_arrays(node.op, node))
             elif kernel and any(value.spec.size for value in node.outputs):
                 kernel.lower(program, self._call(node))
                 program.end_node()
@@ -144,7 +144,7 @@ class Plan:
     def _between_programs(self, node: Node) -> Callable[[], None]:
         if isinstance(node.op, HostCall):
             device = open_device(node.device)
-            return partial(_calls(device).call, device, node.op, *self._host_arrays(node.op, node))
+            return partial(calls_of(device).call, device, node.op, *self._host_arrays(node.op, node))
         if isinstance(node.op, AllReduce):
             return self._all_reduce(node.op, node)
         return partial(_copy, *self._bound(node.output), *self._bound(node.inputs[0]))
@@ -154,7 +154,7 @@ class Plan:
         offsets, call, last = self.memory.offsets, self._call(node), node.outputs[-1]
         device, arena, start = self._storage[node.outputs[0]]
         length = (offsets[last] + last.spec.nbytes - start) // last.dtype.itemsize
-        add_up = _calls(device).on_host(device, op.ranks._add_up, device.view(arena, start, (length,), last.dtype))
+        add_up = calls_of(device).on_host(device, op.ranks._add_up, device.view(arena, start, (length,), last.dtype))
         copies = [
             partial(device.write, target, source)
             for term, total, source, target in zip(node.inputs, node.outputs, call.inputs, call.outputs, strict=True)
@@ -185,7 +185,7 @@ def _moves_data(node: Node) -> bool:
     return isinstance(node.op, Transfer | AllReduce)
 
 
-def _calls(device: Device) -> ModuleType:
+def calls_of(device: Device) -> ModuleType:
     return importlib.import_module(f"nnjit.backends.{device.kind}.calls")
 
 

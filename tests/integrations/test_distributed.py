@@ -9,6 +9,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends.devices import open_device
+from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.training import feed
 from tests import gpu_rig
 from tests.integrations.ranks import of_every_rank, run_on
@@ -260,6 +261,17 @@ def ranks_with_other_threads(group):
     assert_matches_one_process(group, model, *data(47, (200,)), batch_size=11)
 
 
+def ranks_whose_weights_lie_differently(group):
+    """As they may on different devices."""
+    model, alone = classifier(), classifier()
+    if group.rank == 1:
+        with mock.patch.object(NativeEngine, "best_location", Engine.best_location):
+            model = classifier()
+    state = model._runtime.state
+    assert len(set(of_every_rank(state.engine.locations[state.network.weights["0.weight"]].layout))) == 2
+    assert_matches_one_process(group, model, *data(), batch_size=11, alone=alone)
+
+
 MATCHING = [
     uneven_shards,
     weights_of_rows_and_classes,
@@ -279,6 +291,7 @@ MATCHING = [
     ranks_that_start_apart,
     like_ranks_never_part,
     ranks_with_other_threads,
+    ranks_whose_weights_lie_differently,
 ]
 
 

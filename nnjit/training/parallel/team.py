@@ -52,7 +52,7 @@ class Team:
     def __init__(self, group: Group, model: Model, deliver_ctrl_c: Callable[[], None]) -> None:
         self.group, self.model, self.runtime, self._deliver_ctrl_c = group, model, model._runtime, deliver_ctrl_c
         self.has_begun = False
-        # These two become rank 0's. Gradients travel as its weights lie, so between like devices nothing is copied.
+        # These two become rank 0's. Arrays travel as its weights lie, so between like devices nothing is copied.
         self.seed, state = model.seed, self.runtime.state
         self.layouts: dict[str, Layout] = {
             name: state.engine.locations[weight].layout for name, weight in state.network.weights.items()
@@ -137,12 +137,9 @@ class Team:
             model._seed, model._epochs = first.seed, first.epochs
             state.engine.write(state.seed, np.asarray(first.seed))
             state.engine.write(state.step, np.asarray(first.steps))
-            for variable in *state.network.weights.values(), *(runtime.updater.slot(*key, None) for key in first.slots):
-                dtype = np.float64 if state.home == "reference" else variable.spec.dtype
-                array = np.empty(variable.spec.shape, dtype) if group.rank else state.engine.read(variable)
-                group._broadcast(array)
-                if group.rank:
-                    state.engine.write(variable, array)
+            slots = [(name, runtime.updater.slot(name, slot, 0)) for name, slot in first.slots]
+            for name, variable in *state.network.weights.items(), *slots:
+                state.engine.edit(variable, self.layouts[name], group._broadcast)
 
 
 def _interleaved(by_rank: list[Statistics], shard: Shard, steps: int) -> Statistics:
