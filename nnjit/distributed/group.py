@@ -27,7 +27,7 @@ from nnjit.extras import needed_for
 
 GRACE_SECONDS = 10  # that a failed rank gives the others to finish, and rank 0 perhaps to save
 SAVING_SECONDS = 30  # that a rank waits for rank 0 to save, before it does so itself
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2  # that a rank which is leaving listens to each of the others
 OUTPUT_SECONDS = 0.5  # for `mpiexec` to pass on the last output, which an abort would cut off
 
 
@@ -170,16 +170,14 @@ class Group:
         if self.rank == 0 and os.getpid() == self._pid:
             self._mail.send(saved)
 
-    def _saved_by_rank_zero(self, path: str) -> Saved | None:
-        """Wait for rank 0 to save to `path`. None if it goes on to a meeting or ends without having done so."""
+    def _saves_of_rank_zero(self) -> Iterator[Saved]:
+        """As it announces them, until it goes on to a meeting or ends."""
         if self.rank == 0 or 0 in self._gone or os.getpid() != self._pid:
-            return None
+            return
         deadline = time.monotonic() + SAVING_SECONDS
         while isinstance(letter := self._mail.peek(0, deadline), Saved):
             self._mail.discard(0)
-            if letter.path == path:
-                return letter
-        return None
+            yield letter
 
     # The end
 

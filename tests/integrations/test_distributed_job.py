@@ -205,6 +205,11 @@ def no_model_is_lost(group):
         model.save("only-1.model")
     group.barrier()
     assert all(Path(name).is_file() for name in ("only-1.model", *(f"rank-{n}.model" for n in range(group.size))))
+    if group.rank == 0:
+        model.save("twice.model")
+    model.load_state_dict(classifier().state_dict())
+    model.save("twice.model")
+    assert bits(nj.load("twice.model", device="cpu")) == bits(model)
     if group.rank == 1:
         model.train_step(*data(11))
         with pytest.raises(nj.DataError, match="that of rank 1 has other weights by now"):
@@ -364,7 +369,7 @@ def test_another_mpis_launcher_is_noticed(tmp_path, monkeypatch):
 def test_without_mpi4py_there_is_a_hint(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(ModuleNotFoundError, match="run `pip install mpi4py mpich`"):
-        nj.distributed.world()
+        nj.distributed.world.__wrapped__()  # this process may have its group already
 
 
 def test_a_group_is_what_world_gives():

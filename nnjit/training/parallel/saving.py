@@ -16,12 +16,15 @@ def save_once(group: Group, path: str | os.PathLike[str], snapshot: Snapshot, is
     name = os.path.abspath(path)
     # Within an epoch, ranks on different devices are a rounding apart.
     own = Saved(name, None if is_fitting else checksum("", snapshot.weights))
-    written = group._saved_by_rank_zero(name)
-    if written is None:
-        saving.write(path, snapshot)
-        group._announce_saved(own)
-    elif own.checksum and written.checksum not in (None, own.checksum):
+    is_taken = False
+    for written in group._saves_of_rank_zero():
+        if written == own:
+            return
+        is_taken |= written.path == name
+    if is_taken:
         raise DataError(
             f"Rank 0 has saved its model to {os.fspath(path)}, but that of rank {group.rank} has other weights by "
             "now. To keep both, give each rank its own path."
         )
+    saving.write(path, snapshot)
+    group._announce_saved(own)
