@@ -18,6 +18,7 @@ import numpy as np
 import nnjit as nj
 from benchmarks import options, race, report
 from nnjit import launcher
+from nnjit.distributed.group import Group
 
 TRANSPORTS = {
     "Shared memory": {},
@@ -61,7 +62,7 @@ def dense_model(width: int, threads: int) -> nj.Model:
     return nj.Model(net, (width,), loss="cross_entropy", device="cpu", threads=threads, seed=0)
 
 
-def training_row(group: nj.distributed.Group, width: int, batch: int, rounds: int) -> dict[str, str]:
+def training_row(group: Group, width: int, batch: int, rounds: int) -> dict[str, str]:
     """The other ranks sleep while rank 0 times a single process."""
     parameters = sum(weight.size for weight in dense_model(width, 1).state_dict().values())
     steps = max(10, min(2000, int(TURN_SECONDS * FLOPS / (6 * parameters * batch))))

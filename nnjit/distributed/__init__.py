@@ -1,5 +1,5 @@
 """Data-parallel training on MPI: `fit(..., group=nnjit.distributed.world())`, under `mpiexec`."""
 
-from nnjit.distributed.group import Group, world
+from nnjit.distributed.group import world
 
-__all__ = ["Group", "world"]
+__all__ = ["world"]

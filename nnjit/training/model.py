@@ -15,7 +15,7 @@ import numpy as np
 from nnjit import saving
 from nnjit.backends import notice
 from nnjit.compiler.settings import checked_settings
-from nnjit.distributed import Group
+from nnjit.distributed.group import Group
 from nnjit.errors import DataError, DeviceError
 from nnjit.extras import needed_for
 from nnjit.graph import BATCH

@@ -3,12 +3,13 @@
 import inspect
 
 import nnjit as nj
+from nnjit.distributed.group import Group
 from nnjit.inference import Accumulator, Predictor
 from nnjit.programs.functions import Function
 from nnjit.training.profile import Profile
 
 ON_FIRST_USE = ("sklearn",)
-RETURNED = (Predictor, Accumulator, Profile, Function)  # users are handed these, and neither name nor make them
+RETURNED = (Predictor, Accumulator, Profile, Function, Group)  # users are handed these, and never make them
 DESCRIBED_ELSEWHERE = (nj.kernels.Call, nj.kernels.Node, nj.kernels.Op, nj.kernels.Value)  # in docs/kernels.md
 
 

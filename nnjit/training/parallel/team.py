@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nnjit.distributed import Group
+from nnjit.distributed.group import Group
 from nnjit.errors import DivergenceError
 from nnjit.graph import Layout
 from nnjit.interruptions import ctrl_c_delayed
