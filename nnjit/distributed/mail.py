@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import pickle
 import time
 from typing import Any
@@ -40,6 +41,8 @@ class Mail:
                 return None
             elif now - started > EAGER_SECONDS:
                 time.sleep(min((now - started) / 10, LONGEST_NAP))
+            elif hasattr(os, "sched_yield"):
+                os.sched_yield()
         return self._unread[rank]
 
     def discard(self, rank: int) -> None:
