@@ -15,7 +15,7 @@ from nnjit.nn.network import row_of
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer
 from nnjit.ops.host import HostCall
-from nnjit.ops.jumps import Jump
+from nnjit.ops.jumps import End, Enter, Jump
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.training.columns import Form
 from nnjit.training.drawing.diagram import diagram_of
@@ -101,17 +101,20 @@ def explain_graph(engine: Engine, graph: Graph, what: str) -> Report:
     if not isinstance(engine, NativeEngine):
         return Report("The device is 'reference': every op runs its NumPy definition in float64, with no kernels.")
     graph, steps = engine.schedule(graph)
-    rows, passed_over = [], dict[str, None]()
+    rows, passed_over, depth = [], dict[str, None](), 0
     for node in graph.nodes:
         kernel, objections = steps[node].choice
+        depth -= isinstance(node.op, End)
+        name = "  " * depth + node.op.name
+        depth += isinstance(node.op, Enter)
         if isinstance(node.op, Jump):
-            rows.append((node.scope.layer, node.op.name, "", node.device, "jump"))
+            rows.append((node.scope.layer, name, "", node.device, "jump"))
         elif kernel or isinstance(node.op, Transfer | HostCall):
             how = kernel.name if kernel else f"copy from {node.inputs[0].node.device}"
             if isinstance(node.op, HostCall):
                 how = "native call" if node.op.is_compiled else "Python call"
             outputs = str(node.outputs[0].spec) + f" and {len(node.outputs) - 1} more" * (len(node.outputs) > 1)
-            rows.append((node.scope.layer, node.op.name, outputs, node.device, how))
+            rows.append((node.scope.layer, name, outputs, node.device, how))
             passed_over |= dict.fromkeys(f"{node} passed over {reason}." for reason in objections)
 
     kept, working = Counter[str](), plan_memory(graph).arena_sizes

@@ -32,7 +32,8 @@ class Table(NamedTuple):
         columns = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
 
         def cell(tag: str, index: int, text: str) -> str:
-            side, content = "right" if index in self.numeric else "left", html.escape(text)
+            side = "right" if index in self.numeric else "left"
+            content = "&ensp;" * (len(text) - len(text.lstrip())) + html.escape(text.lstrip())
             if tag == "td" and self.header[index] == "Device" and text:
                 content = f'<span style="color:{colour_of(text)}">&#9632;</span>&nbsp;{content}'
             return f'<{tag} align="{side}" style="text-align:{side}">{content}</{tag}>'  # some viewers drop styles

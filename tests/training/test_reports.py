@@ -69,3 +69,10 @@ def test_a_models_html_says_how_it_trains():
     for fact in "float32[batch, 4] → float32[batch, 3]", "CrossEntropy. Metrics: accuracy.", "SGD, lr=0.5", "Linear(8)":
         assert fact in model._repr_html_()
     assert "Optimizer" not in mlp(loss=None)._repr_html_()
+
+
+def test_explain_indents_what_is_in_a_loop():
+    report = nj.function(lambda x: nj.while_loop(lambda x: x < 9, lambda x: x * 2, x) + 1, device="cpu").explain(1.0)
+    indents = {line.split()[0]: len(line) - len(line.lstrip()) for line in report.splitlines() if line.startswith(" ")}
+    assert indents["multiply"] - 2 == indents["start"] == indents["end"] == indents["add"]
+    assert ">&ensp;&ensp;multiply" in report._repr_html_()
