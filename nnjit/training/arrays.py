@@ -7,7 +7,7 @@ from numpy.ma import MaskedArray
 
 from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
-from nnjit.errors import DataError
+from nnjit.errors import DataError, TraceError
 
 Names: TypeAlias = tuple[str, ...]  # of a data frame's columns
 NARROW_FLOATS = "bfloat16", "float8"  # NumPy has none of these of its own, and float32 holds them exactly
@@ -71,6 +71,8 @@ def _converted(data: Any, name: str) -> np.ndarray:
         return np.asarray(data)
     except ValueError as error:
         raise DataError(f"`{name}` is not a rectangular array: {error}") from None
+    except TraceError:
+        raise
     except TypeError as error:  # a sparse tensor, or one on a device that NumPy cannot read
         raise DataError(f"`{name}` cannot be read as an array: {error}") from None
 
