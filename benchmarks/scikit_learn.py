@@ -4,7 +4,6 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from statistics import mean, median
 from typing import Any, NamedTuple
 
@@ -42,9 +41,7 @@ class Setting(NamedTuple):
 def ours(recipe: Recipe | None, threads: int | None, seed: int) -> Any:
     if recipe is None:
         return nj.sklearn.NetClassifier(random_state=seed)
-    start = nj.init.GlorotUniform()  # as the peer's weights do
-    net = nj.Sequential(nj.Linear(100, weight_init=start), nj.ReLU(), nj.Linear(10, weight_init=start))
-    return nj.sklearn.NetClassifier(net, **recipe._asdict(), device="cpu", threads=threads, random_state=seed)
+    return nj.sklearn.NetClassifier(**recipe._asdict(), device="cpu", threads=threads, random_state=seed)
 
 
 def theirs(recipe: Recipe | None, threads: int | None, seed: int) -> Any:
@@ -57,8 +54,12 @@ def theirs(recipe: Recipe | None, threads: int | None, seed: int) -> Any:
 CONTENDERS = {NNJIT: ours, PEER: theirs}
 
 
-def fit(make: Callable[..., Any], recipe: Recipe | None, setting: Setting, seed: int) -> tuple[float, float]:
-    """The milliseconds to make an estimator and fit it, and its accuracy on the test images."""
+class Run(NamedTuple):
+    milliseconds: float  # to make an estimator and fit it
+    accuracy: float  # on the test images
+
+
+def fit(make: Callable[..., Any], recipe: Recipe | None, setting: Setting, seed: int) -> Run:
     x, x_test = (images.astype(setting.dtype) for images, _ in (TRAIN, TEST))
     time.sleep(0.2)  # BLAS threads spin for a while after their last call, which would slow the next contender
     with threadpool_limits(setting.threads):
@@ -67,30 +68,31 @@ def fit(make: Callable[..., Any], recipe: Recipe | None, setting: Setting, seed:
         milliseconds = 1e3 * (time.perf_counter() - started)
     if recipe and estimator.n_iter_ != recipe.epochs:
         raise SystemExit(f"{estimator} trained for {estimator.n_iter_} epochs, not {recipe.epochs}.")
-    return milliseconds, estimator.score(x_test, TEST[1])
-
-
-def best_setting(run: Callable[[Setting, int], tuple[float, float]], settings: list[Setting]) -> Setting:
-    """These heats also compile and load the kernels."""
-    return min(settings, key=lambda setting: min(run(setting, seed)[0] for seed in range(3)))
+    return Run(milliseconds, estimator.score(x_test, TEST[1]))
 
 
 def compare(name: str, threads: int, rounds: int) -> dict[str, str]:
+    """Every setting runs in every round, so that one lucky heat cannot saddle a contender with a slow one."""
     recipe = WORKLOADS[name]
     choices = itertools.product(("float32", "float64"), sorted({1, threads})) if recipe else [("float64", None)]
     settings = list(itertools.starmap(Setting, choices))
-    runs = {contender: partial(fit, make, recipe) for contender, make in CONTENDERS.items()}
-    best = {contender: best_setting(run, settings) for contender, run in runs.items()}
-    times, accuracies = ({contender: [] for contender in runs} for _ in range(2))
-    for contender in race.turns(runs, rounds, name):
-        milliseconds, accuracy = runs[contender](best[contender], len(times[contender]))
-        times[contender].append(milliseconds)
-        accuracies[contender].append(accuracy)
+    runs: dict[Any, list[Run]] = {entry: [] for entry in itertools.product(CONTENDERS, settings)}
+    for contender, setting in runs:  # this compiles and loads the kernels
+        fit(CONTENDERS[contender], Recipe(32, 1), setting, seed=0)
+    for contender, setting in race.turns(runs, rounds, name):
+        earlier = runs[contender, setting]
+        earlier.append(fit(CONTENDERS[contender], recipe, setting, seed=len(earlier)))
+
+    best, times, accuracies = {}, {}, {}
+    for each in CONTENDERS:
+        medians = {setting: median(run.milliseconds for run in runs[each, setting]) for setting in settings}
+        best[each] = min(medians, key=medians.__getitem__)
+        times[each], accuracies[each] = zip(*runs[each, best[each]], strict=True)
     speed_up = median(times[PEER]) / median(times[NNJIT])
     is_as_accurate = mean(accuracies[NNJIT]) >= mean(accuracies[PEER]) - ACCURACY_TOLERANCE
     return (
         {"Workload": name}
-        | {f"{each}, ms": f"{report.median_and_range(times[each])} {best[each]}" for each in runs}
+        | {f"{each}, ms": f"{report.median_and_range(times[each])} {best[each]}" for each in CONTENDERS}
         | {f"Accuracy, {each}": f"{mean(own):.2%} ± {np.std(own):.2%}" for each, own in accuracies.items()}
         | {
             "Speed-up": f"{speed_up:.2f}x",

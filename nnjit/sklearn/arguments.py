@@ -4,6 +4,7 @@ import inspect
 import numbers
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from nnjit.training.building import checked_seed
 
 
 def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
+    """Its weights start as those of scikit-learn's own perceptrons do."""
+    linear = partial(Linear, weight_init="glorot_uniform")
     sizes = [
         whole_number("hidden_layer_sizes", width) for width in (widths if isinstance(widths, Iterable) else [widths])
     ]
-    hidden = [layer for size in sizes for layer in (Linear(size), ReLU())]
-    return Sequential(*[Flatten()] * flatten, *hidden, Linear(outputs))
+    hidden = [layer for size in sizes for layer in (linear(size), ReLU())]
+    return Sequential(*[Flatten()] * flatten, *hidden, linear(outputs))
 
 
 def made_by(maker: Any, outputs: int, options: Mapping[str, Any]) -> Module:
