@@ -21,12 +21,12 @@ import numpy as np
 
 from nnjit import errors, launcher
 from nnjit.distributed import ending
+from nnjit.distributed.files import Files, Written
 from nnjit.distributed.mail import Mail
 from nnjit.errors import RankError
 from nnjit.extras import needed_for
 
 GRACE_SECONDS = 10  # that a failed rank gives the others to finish, and rank 0 perhaps to save
-SAVING_SECONDS = 30  # that a rank waits for rank 0 to save, before it does so itself
 POLL_SECONDS = 0.2  # that a rank which is leaving listens to each of the others
 OUTPUT_SECONDS = 0.5  # for `mpiexec` to pass on the last output, which an abort would cut off
 
@@ -56,11 +56,6 @@ class Failure(NamedTuple):
         return error
 
 
-class Saved(NamedTuple):
-    path: str
-    checksum: str | None
-
-
 class Farewell(NamedTuple):
     has_failed: bool
 
@@ -78,6 +73,7 @@ class Group:
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
         self._mail, self._pid = Mail(self._communicator), os.getpid()
+        self._files = Files(self._mail)
         self._gone: dict[int, Farewell] = {}
         self._all_know_of_failure = False
 
@@ -87,6 +83,10 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<Group of {self.size}, seen from rank {self.rank}>"
+
+    @property
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._pid
 
     # Meetings
 
@@ -121,12 +121,13 @@ class Group:
             raise
 
     def _swap(self, own: Any) -> list[Any]:
-        if os.getpid() != self._pid:
+        if self._is_forked:
             raise RankError("A forked process is no rank, so it cannot use its parent's group.")
         with self._or_abort():
             self._mail.send(own)
             letters = [own if rank == self.rank else self._next_letter(rank) for rank in range(self.size)]
             self._mail.flush()
+        self._files.unclaimed.clear()
         return letters
 
     def _next_letter(self, rank: int, deadline: float = math.inf) -> Any:
@@ -136,7 +137,9 @@ class Group:
             self._mail.discard(rank)
             if isinstance(letter, Farewell):
                 self._gone[rank] = letter
-            elif not isinstance(letter, Saved):
+            elif isinstance(letter, Written):
+                self._files.note(letter)
+            else:
                 return letter
         return self._gone[rank]
 
@@ -164,20 +167,15 @@ class Group:
         self._mpi.COMM_WORLD.Abort(1)
         os._exit(1)  # MPICH may return before `mpiexec` has acted
 
-    # Files. These need no meeting, since `save` may as well stand under `if rank == 0`.
+    # Files
 
-    def _announce_saved(self, saved: Saved) -> None:
-        if self.rank == 0 and os.getpid() == self._pid:
-            self._mail.send(saved)
+    def _announce(self, written: Written) -> None:
+        if self.rank == 0 and not self._is_forked:
+            self._mail.send(written)
 
-    def _saves_of_rank_zero(self) -> Iterator[Saved]:
-        """As it announces them, until it goes on to a meeting or ends."""
-        if self.rank == 0 or 0 in self._gone or os.getpid() != self._pid:
-            return
-        deadline = time.monotonic() + SAVING_SECONDS
-        while isinstance(letter := self._mail.peek(0, deadline), Saved):
-            self._mail.discard(0)
-            yield letter
+    def _rank_zero_writes(self, wanted: Written) -> bool:
+        """Waits until that is known."""
+        return self.rank > 0 and 0 not in self._gone and not self._is_forked and self._files.wait_for(wanted)
 
     # The end
 

@@ -63,12 +63,10 @@ def _(builder: Builder, op: index.Take, table: Tensor, indices: Tensor) -> Tenso
     def gathered(places: Tensor) -> Tensor:
         return builder.add("Gather", table, places, axis=op.axis)
 
-    if (
-        known is not None
-        and not isinstance(length, Batched)
-        and ((-length * op.wraps <= known) & (known < length)).all()
-    ):
-        return gathered(indices)
+    if known is not None and not isinstance(length, Batched):
+        least = -length if op.wraps else 0
+        if ((least <= known) & (known < length)).all():
+            return gathered(indices)
     if indices.source in builder.inputs:  # `predict` raises an error for these too
         return gathered(indices if op.wraps else where(indices < 0, builder.length(length), indices))
     end = builder.length(length)

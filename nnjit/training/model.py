@@ -33,7 +33,7 @@ from nnjit.training.examples import Checker
 from nnjit.training.fit import Fit
 from nnjit.training.history import History
 from nnjit.training.parallel.fit import GroupFit
-from nnjit.training.parallel.saving import save_once
+from nnjit.training.parallel.saving import writing_once
 from nnjit.training.parallel.team import teaming
 from nnjit.training.profile import Profile, profiled
 from nnjit.training.runtime import Runtime
@@ -172,6 +172,9 @@ class Model:
             sources = opener.open(x, y, sample_weight, class_weight, validation_data, validation_split)
             stack.callback(setattr, self, "_is_fitting", self._is_fitting)
             self._is_fitting = True
+            if self._group and self._group.rank and not team:  # its checkpoints are its own, and wait for nobody
+                stack.callback(setattr, self, "_group", self._group)
+                self._group = None
             parts = self, objective, checker, sources, callbacks
             return (GroupFit(*parts, team) if team else Fit(*parts)).run(epochs, verbose)
 
@@ -308,19 +311,23 @@ class Model:
 
         After a `fit` with a group, rank 0 writes it and the other ranks wait for that.
         """
-        if self._group:
-            save_once(self._group, _checked_path(path), self._snapshot(), self._is_fitting)
-        else:
-            saving.write(_checked_path(path), self._snapshot())
+        with writing_once(self, _checked_path(path)) as is_writer:
+            if is_writer:
+                saving.write(path, self._snapshot())
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write what `predict` computes as an ONNX file, for any batch size. It appears whole or not at all."""
+        """Write what `predict` computes as an ONNX file, for any batch size. It appears whole or not at all.
+
+        After a `fit` with a group, the ranks act as they do in `save`.
+        """
         path = _checked_path(path)
         with fork_delayed(), needed_for("`export_onnx`", install="onnx"):
             from nnjit.exporting import export
-        with self._changing:
-            state, weights = self._runtime.state, self._runtime.state.read()
-        export(path, self._network, weights, state.mode(training=False))
+        with writing_once(self, path) as is_writer:
+            if is_writer:
+                with self._changing:
+                    state, weights = self._runtime.state, self._runtime.state.read()
+                export(path, self._network, weights, state.mode(training=False))
 
     def _snapshot(self) -> Snapshot:
         with self._changing:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 import nnjit as nj
 from nnjit import saving
 from nnjit.compiler import settings
+from nnjit.distributed import files
 from tests.integrations.ranks import finished, of_every_rank, run_on, run_script, start_script
 from tests.integrations.test_distributed import (
     assert_matches_one_process,
@@ -212,10 +214,82 @@ def no_model_is_lost(group):
     assert bits(nj.load("twice.model", device="cpu")) == bits(model)
     if group.rank == 1:
         model.train_step(*data(11))
-        with pytest.raises(nj.DataError, match="that of rank 1 has other weights by now"):
+        with pytest.raises(nj.DataError, match="that of rank 1 differs from it by now"):
             model.save("shared.model")
     else:
         model.save("shared.model")
+
+
+def trained(group):
+    model = classifier()
+    fit(group, model)
+    return model
+
+
+def rank_zeros_file_is_never_replaced(group):
+    model = trained(group)
+    model.save("awaited.model")
+    if group.rank == 0:
+        model.save("unawaited.model")
+    group.barrier()
+    if group.rank == 1:
+        model.train_step(*data(11))
+        for path in "awaited.model", "unawaited.model":
+            with pytest.raises(nj.DataError, match="differs from it by now"):
+                model.save(path)
+    group.barrier()
+    fit(group, model)
+    if group.rank == 1:  # the file is out of date now
+        model.save("awaited.model")
+
+
+def an_earlier_save_is_not_taken_for_this_one(group):
+    model = trained(group)
+    if group.rank == 0:
+        model.save("earlier.model")
+        time.sleep(0.3)
+    model.optimizer.lr = 0.5
+    model.save("earlier.model")
+    assert nj.load("earlier.model", device="cpu").optimizer.lr == 0.5
+
+
+def a_slow_rank_zero_is_waited_for(group):
+    model = trained(group)
+    if group.rank == 0:
+        model.save("slow.model")
+    group.barrier()
+    model.optimizer.lr = 0.5
+    if group.rank == 0:
+        time.sleep(0.3)
+    with mock.patch.object(files, "PATIENCE_SECONDS", 0):
+        model.save("slow.model")
+    assert nj.load("slow.model", device="cpu").optimizer.lr == 0.5
+
+
+def own_and_shared_paths_in_turn(group):
+    model = trained(group)
+    with mock.patch.object(saving, "write", wraps=saving.write) as write:
+        model.save(f"own-{group.rank}.model")
+        for _ in range(2):
+            model.train_step(*data(11))
+            model.save("latest.model")
+    assert of_every_rank(write.call_count) == [3] + [1] * (group.size - 1)
+
+
+def checkpoints_of_a_lone_fit_wait_for_nobody(group):
+    model, path = trained(group), f"lone-{group.rank}.model"
+    with mock.patch.object(group._mail, "peek", side_effect=AssertionError("It waits.")):
+        fit(None, model, *data(11 + group.rank), callbacks=[nj.callbacks.Checkpoint(path)])
+    assert bits(nj.load(path, device="cpu")) == bits(model)
+    assert model._group is group
+
+
+def only_rank_zero_exports(group):
+    model = trained(group)
+    with mock.patch("nnjit.exporting.file.write_atomically", wraps=saving.file.write_atomically) as write:
+        model.export_onnx("model.onnx")
+    assert Path("model.onnx").is_file()
+    assert of_every_rank(write.call_count) == [1] + [0] * (group.size - 1)
 
 
 def ranks_share_the_cores(group):
@@ -237,6 +311,12 @@ def test_ranks_act_as_one(tmp_path):
         only_rank_zero_runs_some_callbacks,
         only_rank_zero_saves,
         no_model_is_lost,
+        rank_zeros_file_is_never_replaced,
+        an_earlier_save_is_not_taken_for_this_one,
+        a_slow_rank_zero_is_waited_for,
+        own_and_shared_paths_in_turn,
+        checkpoints_of_a_lone_fit_wait_for_nobody,
+        only_rank_zero_exports,
         ranks_share_the_cores,
     ]
     run_on(3, scenarios, tmp_path)

@@ -20,8 +20,8 @@ class GroupFit(Fit):
     def run(self, epochs: int, verbose: bool) -> History:
         team, (training, validation) = self.team, self.sources
         trained, validated = shared(training, team), shared(validation, team) if validation else None
-        facts = likeness.of_model(team.runtime.state, self.objective) | team.settings() | trained.facts
-        facts |= {"`epochs`": epochs, "whether they validate": bool(validated)}
+        facts = likeness.of_model(team.runtime.state, self.objective) | likeness.of_settings(team.runtime)
+        facts |= trained.facts | {"`epochs`": epochs, "whether they validate": bool(validated)}
         team.require_alike("the checks of `fit`", (validated.facts if validated else {}) | facts)
         self.sources = Sources(trained, validated)
         if team.group.rank:

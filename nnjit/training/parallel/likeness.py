@@ -14,11 +14,11 @@ from nnjit.graph import Spec
 from nnjit.nn import losses
 from nnjit.nn.losses import function_name
 from nnjit.nn.objective import Objective
-from nnjit.nn.optim import Optimizer
 from nnjit.saving.encode import Encoder
 from nnjit.training.arrays import downloaded
 from nnjit.training.columns import Column
 from nnjit.training.examples import Examples
+from nnjit.training.runtime import Runtime
 from nnjit.training.state import State
 
 Facts: TypeAlias = dict[str, Any]
@@ -77,9 +77,14 @@ def of_model(state: State, objective: Objective) -> Facts:
     }
 
 
-def of_optimizer(optimizer: Optimizer) -> Facts:
-    settings = {f"the optimizer's `{name}`": Describer()(value) for name, value in vars(optimizer).items()}
-    return {"the optimizer": type(optimizer).__name__, **settings}
+def of_settings(runtime: Runtime) -> Facts:
+    """What a callback may change between two steps."""
+    optimizer = runtime.updater.optimizer
+    return {
+        "the optimizer": type(optimizer).__name__,
+        **{f"the optimizer's `{name}`": Describer()(value) for name, value in vars(optimizer).items()},
+        "the frozen weights": sorted(runtime.state.frozen),
+    }
 
 
 def of_data(examples: Examples[Column]) -> Facts:

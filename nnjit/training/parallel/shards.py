@@ -79,7 +79,7 @@ class SharedBatches:
                 own = dict(zip(prepared.results, prepared.plan(*arrays), strict=True))
             runtime.shelf.put_back(key, prepared)
             yield from team.pooled(own | {SIZES: np.array([examples.rows])}, steps)
-        with team.burst(0, {goes_on: False}):
+        with team.burst(0, {goes_on: False}):  # in case another rank has more
             pass
 
     def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]:

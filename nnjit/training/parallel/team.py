@@ -50,14 +50,16 @@ def teaming(group: Group, model: Model) -> Iterator[Team]:
 
 class Team:
     def __init__(self, group: Group, model: Model, deliver_ctrl_c: Callable[[], None]) -> None:
-        self.group, self.model, self.runtime, self._deliver_ctrl_c = group, model, model._runtime, deliver_ctrl_c
+        self.group, self.model, self.runtime = group, model, model._runtime
+        self._deliver_ctrl_c = deliver_ctrl_c
         self.has_begun = False
+        state = self.runtime.state
         # These two become rank 0's. Arrays travel as its weights lie, so between like devices nothing is copied.
-        self.seed, state = model.seed, self.runtime.state
+        self.seed = model.seed
         self.layouts: dict[str, Layout] = {
             name: state.engine.locations[weight].layout for name, weight in state.network.weights.items()
         }
-        self._described: tuple[object, Facts] = None, {}
+        self._described: tuple[object, Facts] = None, {}  # the updater's settings as last seen, and their facts
 
     def gather(self, meeting: str, content: Any = None) -> list[Any]:
         """Ctrl-C is taken only here, where the other ranks can be told."""
@@ -89,7 +91,8 @@ class Team:
     @contextmanager
     def burst(self, turns: int, batch: Facts | None = None) -> Iterator[int]:
         """For running a plan that is ready. Each rank's clock suggests its own `turns`, and this gives the least."""
-        offers, facts = zip(*self.gather("a training step", (turns, self._changeable() | (batch or {}))), strict=True)
+        own = turns, self._changeable() | (batch or {})
+        offers, facts = zip(*self.gather("a training step", own), strict=True)
         likeness.require_alike(facts)
         with self.group._or_abort():
             yield min(offers)
@@ -98,12 +101,8 @@ class Team:
         """What a callback might change on one rank alone."""
         state, updater = self.runtime.state, self.runtime.updater
         if updater.settings is not self._described[0]:
-            self._described = updater.settings, self.settings()
+            self._described = updater.settings, likeness.of_settings(self.runtime)
         return self._described[1] | {"the number of updates so far": state.steps}
-
-    def settings(self) -> Facts:
-        frozen = sorted(self.runtime.state.frozen)
-        return likeness.of_optimizer(self.runtime.updater.optimizer) | {"the frozen weights": frozen}
 
     def pooled(self, own: Statistics, first_step: int) -> Iterator[Statistics]:
         """The results of a burst on all ranks, as far as its updates were made. If one was not, it then raises."""
@@ -130,6 +129,7 @@ class Team:
         model, runtime, state, group = self.model, self.runtime, self.runtime.state, self.group
         own = Counters(model.seed, state.steps, model._epochs, runtime.updater.missed, sorted(runtime.updater.slots))
         first: Counters = group._gather("the sharing of weights", own)[0]
+        group._files.fingerprints.clear()  # the next save may replace any of those files
         with group._or_abort():
             if (own.missed, own.slots) != (first.missed, first.slots):
                 runtime.updater = Updater(state, runtime.updater.optimizer)
@@ -144,11 +144,11 @@ class Team:
 
 def _interleaved(by_rank: list[Statistics], shard: Shard, steps: int) -> Statistics:
     """The first `steps` of a burst, with a batch for each shard, in the order of the rows."""
-    by_rank, turns = by_rank[:1] if shard.is_whole else by_rank, len(by_rank[0][SIZES])
-    logs = {}
+    if shard.is_whole:
+        by_rank = by_rank[:1]
+    ranks, turns, logs = range(len(by_rank)), len(by_rank[0][SIZES]), {}
     for key, log in by_rank[0].items():
         by_turn = np.concatenate([own[key].reshape(turns, -1, *log.shape[1:]) for own in by_rank], axis=1)
         logs[key] = by_turn[:steps].reshape(-1, *log.shape[1:])
-    ranks = np.arange(len(by_rank))
-    sizes = [len(shard.rows_of(rank)) for rank in range(len(ranks))]
-    return logs | {SIZES: np.tile(sizes, steps), BEGINS_STEP: np.tile(ranks == 0, steps)}
+    sizes, is_first = [len(shard.rows_of(rank)) for rank in ranks], [rank == 0 for rank in ranks]
+    return logs | {SIZES: np.tile(sizes, steps), BEGINS_STEP: np.tile(is_first, steps)}
