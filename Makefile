@@ -6,7 +6,8 @@ PYTEST := $(RUN) pytest -n 2 --dist worksteal
 NOTEBOOKS := PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python notebooks/run.py
 CORE := --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
 
-.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs notebooks refresh-notebooks accuracy bench bench-neighbours bench-gpu
+.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs
+.PHONY: notebooks refresh-notebooks accuracy bench bench-neighbours bench-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo

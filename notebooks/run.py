@@ -12,6 +12,11 @@ from traitlets.config import Config
 FOLDER = Path(__file__).parent
 
 
+def is_erased(output: nbformat.NotebookNode) -> bool:
+    """As the notice is that kernels are compiling."""
+    return "data" in output and not any(output.data.values())
+
+
 def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as sockets:  # a kernel warns about unencrypted TCP
@@ -21,14 +26,8 @@ def run(path: Path) -> nbformat.NotebookNode:
         )
         client.execute(cwd=FOLDER)
     for cell in notebook.cells:
-        if (
-            cell.cell_type == "code"
-        ):  # a notice that kernels are compiling leaves an empty output
-            cell.outputs = [
-                output
-                for output in cell.outputs
-                if "data" not in output or any(output.data.values())
-            ]
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if not is_erased(output)]
             cell.metadata = {}
     return notebook
 

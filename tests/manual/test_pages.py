@@ -42,6 +42,6 @@ def test_links_lead_somewhere(page):
         assert not heading or heading in anchors(target)
 
 
-def test_the_readme_leads_to_every_page_and_notebook():
-    linked = {target for target, _ in links(PAGES["README.md"])}
-    assert {*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")} <= linked
+@pytest.mark.parametrize(("page", "pattern"), [("README.md", "docs/*.md"), ("jupyter.md", "notebooks/*.ipynb")])
+def test_nothing_is_left_out_of_the_contents(page, pattern):
+    assert set(ROOT.glob(pattern)) <= {target for target, _ in links(PAGES[page])}
