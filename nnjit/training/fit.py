@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from nnjit.errors import DivergenceError
 from nnjit.nn.objective import Objective, joined
 from nnjit.training.callbacks import Callback
+from nnjit.training.display.progress import Progress
 from nnjit.training.examples import Checker
 from nnjit.training.history import History
-from nnjit.training.progress import Progress
 from nnjit.training.sources import Sources
 
 if TYPE_CHECKING:

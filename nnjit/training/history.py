@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nnjit.nn.options import listed
-from nnjit.training.curves import curves
+from nnjit.training.display.curves import curves
 
 
 class History(Mapping[str, list[float]]):

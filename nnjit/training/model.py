@@ -26,16 +26,17 @@ from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.options import as_paths, unknown
 from nnjit.ops.checks import flag, whole_number
 from nnjit.saving import Snapshot
-from nnjit.training import building, reports, snapshots
+from nnjit.training import building, snapshots
 from nnjit.training.arrays import Names
 from nnjit.training.callbacks import as_callbacks
+from nnjit.training.display import reports
+from nnjit.training.display.profile import Profile, profiled
 from nnjit.training.examples import Checker
 from nnjit.training.fit import Fit
 from nnjit.training.history import History
 from nnjit.training.parallel.fit import GroupFit
 from nnjit.training.parallel.saving import writing_once
 from nnjit.training.parallel.team import teaming
-from nnjit.training.profile import Profile, profiled
 from nnjit.training.runtime import Runtime
 from nnjit.training.shortcut import Shortcuts
 from nnjit.training.sources import Opener

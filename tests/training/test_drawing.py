@@ -7,8 +7,8 @@ import pytest
 import nnjit as nj
 from benchmarks.resnet import ResNet18
 from nnjit.backends.cache import statistics
-from nnjit.training.drawing.diagram import diagram_of
-from nnjit.training.drawing.layout import Box, laid_out
+from nnjit.training.display.drawing.diagram import diagram_of
+from nnjit.training.display.drawing.layout import Box, laid_out
 from tests.control.nets import Recurrent
 from tests.nets import cnn
 

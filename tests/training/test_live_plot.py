@@ -62,7 +62,9 @@ def test_nowhere_to_draw_is_refused_before_training(path, error, message):
 
 
 def test_without_matplotlib_there_is_a_hint(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith(("matplotlib", "nnjit.training.drawing.painting"))]:
+    for name in [
+        name for name in sys.modules if name.startswith(("matplotlib", "nnjit.training.display.drawing.painting"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     for use in mlp().draw, nj.History().plot, lambda: mlp().fit(*blobs(), callbacks=nj.callbacks.LivePlot("loss.png")):

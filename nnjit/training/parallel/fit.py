@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nnjit.training.display.progress import Progress
 from nnjit.training.fit import Fit
 from nnjit.training.history import History
 from nnjit.training.parallel import likeness
 from nnjit.training.parallel.shards import shared
 from nnjit.training.parallel.team import Team
-from nnjit.training.progress import Progress
 from nnjit.training.sources import Sources
 
 

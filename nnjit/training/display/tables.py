@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from nnjit.training.figures import colour_of
+from nnjit.training.display.figures import colour_of
 
 MOST_OPEN_NOTES = 4
 

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
-from nnjit.training.drawing.diagram import Arrow, Band, Card, Diagram
+from nnjit.training.display.drawing.diagram import Arrow, Band, Card, Diagram
 
 Point: TypeAlias = tuple[float, float]
 

@@ -16,8 +16,8 @@ from nnjit.errors import DataError
 from nnjit.interruptions import delays_fork
 from nnjit.nn.options import listed, non_negative
 from nnjit.training.callbacks import Callback
-from nnjit.training.curves import curves
-from nnjit.training.figures import needs_matplotlib
+from nnjit.training.display.curves import curves
+from nnjit.training.display.figures import needs_matplotlib
 
 if TYPE_CHECKING:
     from nnjit.training.model import Model

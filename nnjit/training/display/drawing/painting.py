@@ -11,9 +11,9 @@ from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
-from nnjit.training.drawing.diagram import Arrow, Card, Diagram
-from nnjit.training.drawing.layout import Box, Point, laid_out
-from nnjit.training.figures import colour_of, new_figure
+from nnjit.training.display.drawing.diagram import Arrow, Card, Diagram
+from nnjit.training.display.drawing.layout import Box, Point, laid_out
+from nnjit.training.display.figures import colour_of, new_figure
 
 FONT, SIZE, SMALL = "DejaVu Sans", 8.5, 7.5  # the font comes with Matplotlib
 ROW_HEIGHT, PADDING, COLUMN_GAP, LONGEST_TEXT = 14, 4, 9, 60

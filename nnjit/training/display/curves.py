@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnjit.training.figures import new_figure
+from nnjit.training.display.figures import new_figure
 
 if TYPE_CHECKING:
     from nnjit.training.history import History

@@ -16,11 +16,11 @@ from nnjit.errors import DeviceError
 from nnjit.graph import Node
 from nnjit.ops import conv, dense, product
 from nnjit.training.columns import Column
+from nnjit.training.display.figures import new_figure
+from nnjit.training.display.tables import Report, Table
 from nnjit.training.examples import Examples
-from nnjit.training.figures import new_figure
 from nnjit.training.plans import task_graph
 from nnjit.training.state import State
-from nnjit.training.tables import Report, Table
 from nnjit.training.tasks import Task
 
 SECONDS, FEWEST_STEPS, MOST_STEPS = 0.5, 5, 1000

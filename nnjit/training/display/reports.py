@@ -18,13 +18,13 @@ from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import End, Enter, Jump
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.training.columns import Form
-from nnjit.training.drawing.diagram import diagram_of
+from nnjit.training.display.drawing.diagram import diagram_of
+from nnjit.training.display.figures import needs_matplotlib
+from nnjit.training.display.tables import Notes, Report, Table, in_bytes
 from nnjit.training.examples import Examples
-from nnjit.training.figures import needs_matplotlib
 from nnjit.training.plans import task_graph
 from nnjit.training.runtime import Runtime
 from nnjit.training.state import State
-from nnjit.training.tables import Notes, Report, Table, in_bytes
 from nnjit.training.tasks import Activate, Task, Train
 
 
@@ -72,7 +72,7 @@ def _name_of(part: Loss | Optimizer) -> str:
 
 def drawing(state: State) -> Any:
     with needs_matplotlib():
-        from nnjit.training.drawing.painting import painted
+        from nnjit.training.display.drawing.painting import painted
     return painted(diagram_of(state))
 
 
