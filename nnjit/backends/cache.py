@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from nnjit.backends import notice
+from nnjit.files import write_atomically
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -59,10 +59,6 @@ def _load(path: Path) -> bytes | None:
 
 
 def _store(path: Path, content: bytes) -> None:
-    """Write beside the entry and rename, so that other processes see all of it or none."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as draft_folder:
-            draft = Path(draft_folder, path.name)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
+        write_atomically(path, hashlib.sha256(content).digest() + content)

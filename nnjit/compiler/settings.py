@@ -7,7 +7,7 @@ from pathlib import Path
 from nnjit import launcher
 from nnjit.backends.device import Settings
 from nnjit.errors import DataError
-from nnjit.ops.checks import whole_number
+from nnjit.options import whole_number
 
 PRECISIONS = ("full", "tf32", "bf16")
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup v2, and v1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from nnjit.datasets import idx
 from nnjit.errors import DataError, FormatError
+from nnjit.files import write_atomically
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -77,12 +77,8 @@ def _download(url: str, limit: int) -> bytes:
 
 
 def _store(path: Path, body: bytes) -> None:
-    """Write and rename, so that neither a kill nor a second process leaves half a file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(body)
-            draft.replace(path)
+        write_atomically(path, body)
     except OSError as error:
         raise DataError(f"Cannot store {path} ({error}). Set NNJIT_DATA_DIR to a writable folder.") from error

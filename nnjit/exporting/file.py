@@ -14,8 +14,8 @@ from onnx import helper
 
 from nnjit.backends import host_memory
 from nnjit.exporting.builder import Body, Step, Tensor
+from nnjit.files import write_atomically
 from nnjit.graph import Batched
-from nnjit.saving.file import write_atomically
 
 OPSET, IR_VERSION = 20, 9  # the first with Gelu
 MOST_BYTES = 2**31 - 1  # of a protocol buffer

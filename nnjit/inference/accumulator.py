@@ -39,8 +39,8 @@ from nnjit.inference.operands import (
 )
 from nnjit.inference.running import ADDRESS, Row, Runner, fits, new_runner, run
 from nnjit.nn.network import Network
-from nnjit.ops.checks import whole_number
 from nnjit.ops.sparse import PADDING
+from nnjit.options import whole_number
 
 CHANGE, POP, EVALUATE = 1, 2, 3
 OPENS, RESTARTS, IS_FULL, FORGETS = 1, 2, 4, 8  # the flags of a change

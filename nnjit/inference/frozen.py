@@ -23,11 +23,11 @@ from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Node, Spec, Value, Variable, placeholder
 from nnjit.graph.graph import remade
 from nnjit.graph.trace import tracing
-from nnjit.nn.losses import function_name
 from nnjit.nn.modal import Mode
 from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
 from nnjit.ops.index import IndexRange
+from nnjit.options import function_name
 from nnjit.saving.encode import Encoder
 
 

@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Variable
-from nnjit.nn.options import non_negative, unknown
-from nnjit.ops.checks import real_number
 from nnjit.ops.dispatch import as_array
+from nnjit.options import non_negative, real_number, unknown
 
 Shape: TypeAlias = tuple[int, ...]
 Initializer: TypeAlias = Callable[[Shape, np.random.Generator], ArrayLike]

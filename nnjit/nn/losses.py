@@ -16,9 +16,9 @@ from nnjit.graph.trace import tracing
 from nnjit.nn import links
 from nnjit.nn.demands import PROBABILITY, Wanted, convertible, label_below
 from nnjit.nn.network import row_of
-from nnjit.nn.options import flag, fraction, positive, require_arguments, unknown
 from nnjit.ops.elementwise import elementwise, indicator
 from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_loss_of_probability, paired, squared_error
+from nnjit.options import flag, fraction, function_name, positive, require_arguments, unknown
 from nnjit.scalar import Formula, where
 
 
@@ -276,8 +276,3 @@ def as_loss(given: object) -> Loss:
         raise DataError(f"`loss` must be a name, one from `nnjit.losses` or a function, but got {given!r}.")
     require_arguments(given, "A loss", "prediction", "target")
     return OfArrays(function_name(given), given)
-
-
-def function_name(function: object) -> str:
-    inner = getattr(function, "func", function)  # of a partial
-    return getattr(inner, "__name__", type(inner).__name__).strip("<>")

@@ -13,10 +13,9 @@ from nnjit import ops
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value, constant
 from nnjit.nn import losses
-from nnjit.nn.losses import BinaryCrossEntropy, Loss, LossFactory, function_name
-from nnjit.nn.options import require_arguments, unknown
-from nnjit.ops.checks import whole_number
+from nnjit.nn.losses import BinaryCrossEntropy, Loss, LossFactory
 from nnjit.ops.elementwise import cast, indicator
+from nnjit.options import function_name, require_arguments, unknown, whole_number
 
 
 class Metric:

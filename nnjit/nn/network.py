@@ -13,7 +13,7 @@ from nnjit.graph.graph import remade
 from nnjit.nn.expansion import expanded
 from nnjit.nn.modal import Mode
 from nnjit.nn.module import is_within
-from nnjit.nn.options import unknown
+from nnjit.options import unknown
 
 
 def row_of(value: Value) -> Spec:

@@ -14,8 +14,8 @@ from nnjit.graph import Value, constant, scope
 from nnjit.nn.losses import Loss, as_loss
 from nnjit.nn.metrics import Metric, as_metric
 from nnjit.nn.network import Network
-from nnjit.nn.options import non_negative
 from nnjit.ops.elementwise import cast, elementwise
+from nnjit.options import non_negative
 from nnjit.scalar import where
 
 Key: TypeAlias = tuple[str, int]  # the name of what is reported, and which of its statistics

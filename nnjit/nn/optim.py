@@ -12,9 +12,8 @@ import numpy as np
 
 from nnjit.errors import DataError
 from nnjit.nn.module import is_within
-from nnjit.nn.options import flag, fraction, non_negative, positive, unknown
 from nnjit.nn.schedules import RateLike, as_rate
-from nnjit.ops.checks import real_number
+from nnjit.options import flag, fraction, non_negative, positive, real_number, unknown
 from nnjit.scalar import Formula, Scalar, flush, where
 
 

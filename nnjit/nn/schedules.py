@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 
 from nnjit import scalar
 from nnjit.errors import DataError
-from nnjit.nn.options import non_negative, positive
-from nnjit.ops.checks import whole_number
+from nnjit.options import non_negative, positive, whole_number
 from nnjit.scalar import Formula, Scalar
 
 

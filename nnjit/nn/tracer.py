@@ -18,8 +18,8 @@ from nnjit.graph.trace import enclosing, tracing
 from nnjit.nn.init import Initializer, InitializerLike, as_initializer
 from nnjit.nn.module import TRACER, Module, Sequential, joined, walk
 from nnjit.nn.network import LayerUse, Network
-from nnjit.ops.checks import whole_number
 from nnjit.ops.shape import Transpose
+from nnjit.options import whole_length
 
 
 class Tracer:
@@ -57,7 +57,7 @@ class Tracer:
                 "`__init__`, and keep it in an attribute, a list or a dict."
             )
         first, *others = (joined(path, name) for path in self._paths[id(module)])
-        spec = Spec((whole_number(f"each length of '{first}'", length) for length in shape), self.dtype)
+        spec = Spec((whole_length(f"each length of '{first}'", length) for length in shape), self.dtype)
         if first not in self._weights:
             self._weights[first] = Variable(first, spec)()
             self.initializers[first] = as_initializer(init)

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnjit import scalar
 from nnjit.graph import Value
-from nnjit.ops.checks import real_number
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
+from nnjit.options import positive, real_number
 from nnjit.scalar import Formula, Scalar, where
 
 RELU, SIGMOID = (Formula.trace(function, 1) for function in (scalar.relu, scalar.sigmoid))  # to recognise them by
@@ -42,7 +42,7 @@ def _leaky_relu(x: Scalar, slope: float) -> Scalar:
 @array_function("x")
 def clipped_relu(x: Value, ceiling: float) -> Value:
     """min(max(x, 0), ceiling), which PyTorch calls `hardtanh(x, 0, ceiling)`."""
-    return elementwise(_clipped_relu, x, real_number("ceiling", ceiling, least=0, exclusive=[0]))
+    return elementwise(_clipped_relu, x, positive("ceiling", ceiling))
 
 
 def _clipped_relu(x: Scalar, ceiling: float) -> Scalar:

@@ -1,12 +1,9 @@
 """Checks that the shape rules of several ops share."""
 
-import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from nnjit.errors import DataError, ShapeError
+from nnjit.errors import ShapeError
 from nnjit.graph import Spec
 
 Axes = int | Sequence[int] | None
@@ -47,30 +44,3 @@ def listed_axes(function: str, axis: Axes, ndim: int) -> list[int]:
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{function}: {axis!r} names an axis twice.")
     return axes
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ShapeError(f"`{name}` must be an integer of at least {least}, but got {value!r}.")
-    return int(value)
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_):
-        raise DataError(f"`{name}` must be True or False, but got {value!r}.")
-    return bool(value)
-
-
-def real_number(
-    name: str, value: object, least: float = -math.inf, most: float = math.inf, *, exclusive: Iterable[float] = ()
-) -> float:
-    """`value` as a finite float from `least` to `most`, leaving out the ends in `exclusive`."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and least <= number <= most and number not in exclusive:
-            return number
-    if math.isfinite(least + most) and not exclusive:
-        raise DataError(f"`{name}` must be a finite number from {least:g} to {most:g}, but got {value!r}.")
-    low = "" if least == -math.inf else f" {'above' if least in exclusive else 'of at least'} {least:g}"
-    high = "" if most == math.inf else f" {'below' if most in exclusive else 'at most'} {most:g}"
-    raise DataError(f"`{name}` must be a finite number{low}{' and' * bool(low and high)}{high}, but got {value!r}.")

@@ -10,9 +10,10 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
 from nnjit.ops import reduce
-from nnjit.ops.checks import require_floats, require_gradient, require_shape, whole_number
+from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.window import PairLike, Window, along_row, as_images, as_sequences, image_size
+from nnjit.options import whole_length
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def conv2d(
     if weight.ndim != 4:
         raise ShapeError(f"conv2d expected a weight (out, in / groups, height, width), but got {weight.shape}.")
     window = Window.over(image_size(x.spec), weight.shape[2:], stride, padding, dilation)
-    op = Conv2d(window, whole_number("groups", groups))
+    op = Conv2d(window, whole_length("groups", groups))
     return op(x, weight) if bias is None else op(x, weight, bias)
 
 
@@ -138,7 +139,7 @@ def conv1d(
     """Slide filters (out, in / groups, size) along sequences (batch, in, length). The settings are `conv2d`'s."""
     if weight.ndim != 3 or 0 in weight.shape:
         raise ShapeError(f"conv1d expected a weight (out, in / groups, size), but got {weight.shape}.")
-    images, groups = as_images(x), whole_number("groups", groups)
+    images, groups = as_images(x), whole_length("groups", groups)
     if weight.shape[1] * groups != x.shape[1] and x.shape[1] % groups == 0:
         expected = weight.shape[0], x.shape[1] // groups, weight.shape[2]
         raise ShapeError(f"conv1d expected for {x.shape} a weight of shape {expected}, but got {weight.shape}.")

@@ -12,10 +12,10 @@ from nnjit.graph import Batched, Value, constant
 from nnjit.graph.sources import BatchRange
 from nnjit.graph.spec import Shape, broadcast_shapes
 from nnjit.ops import reduce
-from nnjit.ops.checks import whole_number
 from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array
 from nnjit.ops.elementwise import Map, cast
 from nnjit.ops.shape import reshape
+from nnjit.options import whole_length
 from nnjit.scalar import Formula
 
 FIRST = Formula.trace(lambda x, shape_giver: x, 2, "broadcast")
@@ -32,7 +32,7 @@ def checked_dtype(dtype: DTypeLike, allowed: Sequence[np.dtype] = DTYPES) -> np.
 
 def checked_shape(shape: Any) -> Shape:
     lengths = shape if np.iterable(shape) else [shape]
-    return tuple(n if isinstance(n, Batched) else whole_number("shape", n, least=0) for n in lengths)
+    return tuple(n if isinstance(n, Batched) else whole_length("shape", n, least=0) for n in lengths)
 
 
 def promoted(*values: Value) -> list[Value]:
@@ -52,7 +52,7 @@ def length_value(length: int | Batched) -> Value:
 
 def arange(stop: int | Batched) -> Any:
     """The integers from 0 to `stop` - 1. Unlike NumPy's, it takes the batch length of a traced value."""
-    return positions(stop) if isinstance(stop, Batched) else np.arange(whole_number("stop", stop, least=0))
+    return positions(stop) if isinstance(stop, Batched) else np.arange(whole_length("stop", stop, least=0))
 
 
 def broadcast_to(x: Any, shape: Any) -> Any:

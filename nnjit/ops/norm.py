@@ -11,11 +11,12 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Batched, Node, Op, Spec, Value, constant
 from nnjit.ops import reduce
-from nnjit.ops.checks import real_number, require_floats, require_gradient, require_shape
+from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.collective import Shard
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.plumbing import Unchanged
+from nnjit.options import non_negative
 
 
 def _per_channel(x: Spec, **vectors: Spec) -> Spec:
@@ -198,7 +199,7 @@ def _filled(x: Value, axis: int, number: float) -> Value:
 
 def _batch_norm(x: Value, statistics: list[Value], weight: Value | None, bias: Value | None, eps: float) -> Value:
     weight, bias = _filled(x, 1, 1) if weight is None else weight, _filled(x, 1, 0) if bias is None else bias
-    return BatchNorm(real_number("eps", eps, least=0))(x, *statistics, weight, bias)
+    return BatchNorm(non_negative("eps", eps))(x, *statistics, weight, bias)
 
 
 @array_function("x", "running_mean", "running_var", "weight", "bias")
@@ -247,4 +248,4 @@ def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None,
     """(x - mean) / sqrt(variance + eps) * weight + bias, with the mean and biased variance of the last axis."""
     weight = _filled(x, -1, 1) if weight is None else weight
     bias = _filled(x, -1, 0) if bias is None else bias
-    return LayerNorm(real_number("eps", eps, least=0))(x, weight, bias)
+    return LayerNorm(non_negative("eps", eps))(x, weight, bias)

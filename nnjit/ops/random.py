@@ -13,7 +13,8 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
-from nnjit.ops.checks import real_number, require_floats
+from nnjit.ops.checks import require_floats
+from nnjit.options import fraction
 
 GAMMA, MIX1, MIX2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 DROPOUT_BITS = 32
@@ -32,6 +33,10 @@ class Part(NamedTuple):
 
     whole: tuple[int, ...]  # the larger one's shape
     corner: tuple[int, ...]
+
+    def holds(self, shape: tuple[int, ...]) -> bool:
+        axes = zip(self.corner, shape, self.whole, strict=False)
+        return len(shape) == len(self.whole) and all(start + length <= end for start, length, end in axes)
 
     @property
     def first_place(self) -> int:
@@ -59,6 +64,8 @@ class Draw(Op):
             raise ShapeError(f"expected a seed and a counter that are single integers, but got {seed} and {counter}")
         if not 0 <= self.stream < 2**63:
             raise ShapeError(f"expected a stream from 0 to 2**63 - 1, but got {self.stream}")
+        if self.part and not self.part.holds(x.shape):
+            raise ShapeError(f"an array of shape {x.shape} does not lie within {self.part}")
         return x
 
     def _integers(self, shape: tuple[int, ...], seed: np.ndarray, counter: np.ndarray, bits: int) -> np.ndarray:
@@ -119,4 +126,4 @@ class Uniform(Draw):
 
 def dropout(x: Value, p: float, seed: Value, counter: Value, stream: int) -> Value:
     """Each (seed, counter, stream) gives another mask: a model counts its steps, and gives each layer a stream."""
-    return Dropout(stream, real_number("p", p, least=0, most=1))(x, seed, counter)
+    return Dropout(stream, fraction("p", p))(x, seed, counter)

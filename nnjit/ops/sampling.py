@@ -14,10 +14,10 @@ from nnjit.errors import DataError
 from nnjit.graph import Batched, Spec, Value, constant
 from nnjit.graph.spec import Shape
 from nnjit.ops import random
-from nnjit.ops.checks import real_number
 from nnjit.ops.creation import broadcast_to, checked_dtype, checked_shape
 from nnjit.ops.dispatch import Eager, array_function
 from nnjit.ops.elementwise import elementwise
+from nnjit.options import real_number
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 COUNTER = -1  # a model's own dropout counts up from 0

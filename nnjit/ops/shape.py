@@ -13,8 +13,9 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Batched, Node, Op, Spec, Value
 from nnjit.graph.spec import Shape
-from nnjit.ops.checks import Axes, listed_axes, normal_axis, whole_number
+from nnjit.ops.checks import Axes, listed_axes, normal_axis
 from nnjit.ops.dispatch import array_function
+from nnjit.options import whole_length
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def reshape(x: Value, shape: Sequence[Any] | int) -> Value:
     given = (shape,) if isinstance(shape, numbers.Integral | Batched) else tuple(shape)  # type: ignore[arg-type]
     if given == x.shape:
         return x
-    lengths = [n if isinstance(n, Batched) else whole_number("shape", n, least=-1) for n in given]
+    lengths = [n if isinstance(n, Batched) else whole_length("shape", n, least=-1) for n in given]
     if isinstance(x.spec.size, Batched) and any(isinstance(length, Batched) for length in lengths):
         # Settle a -1 now, so that the op can keep its one free length for the batch.
         per_row = math.prod(n.multiple if isinstance(n, Batched) else n for n in lengths if n != -1)

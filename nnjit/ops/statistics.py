@@ -7,10 +7,11 @@ import numpy as np
 from nnjit import scalar
 from nnjit.graph import Value, constant
 from nnjit.ops import reduce
-from nnjit.ops.checks import Axes, listed_axes, whole_number
+from nnjit.ops.checks import Axes, listed_axes
 from nnjit.ops.creation import length_value
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import cast, elementwise
+from nnjit.options import whole_number
 
 
 @array_function("x")

@@ -10,8 +10,8 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Batched, Spec, Value
-from nnjit.ops.checks import whole_number
 from nnjit.ops.shape import reshape
+from nnjit.options import whole_length
 
 Pair: TypeAlias = tuple[int, int]  # (vertical, horizontal)
 PairLike: TypeAlias = int | Sequence[int]
@@ -21,7 +21,7 @@ def pair(name: str, value: Any, least: int = 1) -> Pair:
     both = value if isinstance(value, tuple | list) else (value, value)
     if len(both) != 2:
         raise ShapeError(f"`{name}` must be an integer or a pair (height, width), but got {value!r}.")
-    return whole_number(name, both[0], least), whole_number(name, both[1], least)
+    return whole_length(name, both[0], least), whole_length(name, both[1], least)
 
 
 def padding_setting(padding: PairLike | str) -> Pair | str:
@@ -58,7 +58,7 @@ def along_row(name: str, value: Any) -> Any:
     if name == "padding" and isinstance(value, str):
         return value
     least = 0 if name == "padding" else 1
-    return least, whole_number(name, value[0] if isinstance(value, tuple | list) and len(value) == 1 else value, least)
+    return least, whole_length(name, value[0] if isinstance(value, tuple | list) and len(value) == 1 else value, least)
 
 
 @dataclass(frozen=True)

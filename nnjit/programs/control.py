@@ -12,10 +12,10 @@ from nnjit.graph import Batched, Node, Value, constant, placeholder
 from nnjit.graph.sketch import Sketch, closed_together
 from nnjit.graph.trace import at_users_line, tracing
 from nnjit.graph.tree import LEAF, Structure, flatten
-from nnjit.ops.checks import whole_number
 from nnjit.ops.control import COUNT, NO_LIMIT, Cond, Loop
 from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import DTYPES
+from nnjit.options import whole_length, whole_number
 from nnjit.programs.functions import function
 from nnjit.programs.operands import (
     as_values,
@@ -145,7 +145,7 @@ def _traced_body(
 def _turn_count(sequences: Sequence[Value], length: Any) -> Any:
     lengths = [value.shape[0] if value.shape else None for value in sequences]
     if length is not None:
-        lengths.append(length if isinstance(length, Batched) else whole_number("length", length, least=0))
+        lengths.append(length if isinstance(length, Batched) else whole_length("length", length, least=0))
     if len(set(lengths)) != 1 or None in lengths:
         came = f"the shapes {[value.shape for value in sequences]} and length={length}"
         raise ShapeError(at_users_line(f"`scan` needs `xs` of one length along axis 0, or `length`, but got {came}."))

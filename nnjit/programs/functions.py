@@ -18,7 +18,7 @@ from nnjit.graph.graph import ancestors
 from nnjit.graph.sketch import Sketch
 from nnjit.graph.trace import at_users_line, tracing
 from nnjit.graph.tree import Structure, flatten
-from nnjit.nn.losses import function_name
+from nnjit.options import function_name
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed, with_lists_as_arrays
 from nnjit.training.display.reports import explain_graph
 from nnjit.training.display.tables import Report

@@ -12,10 +12,10 @@ from nnjit.graph import Batched, Node, Spec, Value, constant
 from nnjit.graph.sketch import Sketch
 from nnjit.graph.sources import placeholder
 from nnjit.graph.trace import at_users_line, tracing
-from nnjit.nn.losses import function_name
 from nnjit.ops.creation import checked_shape
 from nnjit.ops.dispatch import DTYPES, Eager, as_array
 from nnjit.ops.host import Chain, HostCall, Link, Opaque, Signature
+from nnjit.options import function_name
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed
 
 Out: TypeAlias = Spec | Sequence[Spec] | Callable[..., Spec | Sequence[Spec]] | None

@@ -19,7 +19,6 @@ from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, DeviceError, FormatError
 from nnjit.graph import Batched, Graph, Input, Node, Op, Scope, Spec, Value
 from nnjit.nn import losses
-from nnjit.nn.losses import function_name
 from nnjit.nn.metrics import Metric
 from nnjit.nn.network import LayerUse, Network
 from nnjit.nn.objective import Head, Objective
@@ -27,6 +26,7 @@ from nnjit.nn.schedules import Traced
 from nnjit.ops.dispatch import DTYPES
 from nnjit.ops.host import Opaque, Signature
 from nnjit.ops.window import Window
+from nnjit.options import function_name
 from nnjit.saving import limits
 from nnjit.saving.kinds import KINDS
 from nnjit.scalar import Formula, Scalar, apply

@@ -11,7 +11,7 @@ import numpy as np
 from nnjit.errors import FormatError
 from nnjit.graph import Graph, Spec
 from nnjit.nn import losses
-from nnjit.nn.losses import function_name
+from nnjit.options import function_name
 from nnjit.saving.kinds import NAMES
 from nnjit.scalar import Formula
 

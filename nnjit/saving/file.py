@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.errors import FormatError
+from nnjit.files import write_atomically
 from nnjit.interruptions import delays_fork
 from nnjit.saving import limits
 from nnjit.saving.snapshot import Snapshot, blamed_on, pack, unpack
@@ -47,28 +46,6 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     except FormatError as error:
         raise FormatError(f"The model cannot be saved to {os.fspath(path)}: {error}. Use `state_dict()`.") from None
     write_atomically(path, content)
-
-
-def write_atomically(path: str | os.PathLike[str], content: bytes | bytearray) -> None:
-    """Whatever happens, `path` holds what it held before or all of `content`. A link to it stays a link."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {os.fspath(path)}: its folder does not exist.")
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        if error.errno:
-            error.filename = os.fspath(path)  # in place of the draft's name, or of none
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @delays_fork

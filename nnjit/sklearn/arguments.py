@@ -14,7 +14,7 @@ from nnjit.compiler.settings import usable_cores
 from nnjit.errors import DataError, ShapeError
 from nnjit.nn.layers import Flatten, Linear, ReLU
 from nnjit.nn.module import Module, Sequential
-from nnjit.ops.checks import whole_number
+from nnjit.options import whole_length, whole_number
 from nnjit.training.building import checked_seed
 
 
@@ -22,7 +22,7 @@ def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
     """Its weights start as those of scikit-learn's own perceptrons do."""
     linear = partial(Linear, weight_init="glorot_uniform")
     sizes = [
-        whole_number("hidden_layer_sizes", width) for width in (widths if isinstance(widths, Iterable) else [widths])
+        whole_length("hidden_layer_sizes", width) for width in (widths if isinstance(widths, Iterable) else [widths])
     ]
     hidden = [layer for size in sizes for layer in (linear(size), ReLU())]
     return Sequential(*[Flatten()] * flatten, *hidden, linear(outputs))

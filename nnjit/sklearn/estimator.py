@@ -18,9 +18,8 @@ from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value
 from nnjit.nn.module import Module, Sequential
 from nnjit.nn.optim import Optimizer, own_optimizer
-from nnjit.nn.options import flag, listed
 from nnjit.nn.schedules import RateLike
-from nnjit.ops.checks import real_number, whole_number
+from nnjit.options import flag, listed, real_number, whole_number
 from nnjit.sklearn import arguments, tables
 from nnjit.sklearn.tables import Table
 from nnjit.training import building

@@ -11,8 +11,8 @@ from nnjit.compiler import vjp
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DataError
 from nnjit.graph import Op
-from nnjit.ops.checks import whole_number
 from nnjit.ops.dispatch import as_array
+from nnjit.options import whole_number
 from nnjit.testing.comparison import ROUNDED_TOLERANCE, assert_close, blaming, devices_to_check, run
 from nnjit.testing.maker import Case, Recipe, samples
 

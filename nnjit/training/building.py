@@ -11,7 +11,7 @@ from nnjit.nn.init import Initializer
 from nnjit.nn.module import as_module
 from nnjit.nn.network import Network
 from nnjit.nn.tracer import trace
-from nnjit.ops.checks import whole_number
+from nnjit.options import whole_length, whole_number
 
 
 def traced(net: Any, input_shape: Any, input_dtype: Any, dtype: Any) -> tuple[Network, dict[str, Initializer]]:
@@ -39,7 +39,7 @@ def checked_seed(seed: int | None) -> int:
 
 def _shape(given: Any) -> tuple[int, ...]:
     try:
-        return tuple(whole_number("input_shape", n) for n in (given if isinstance(given, list | tuple) else [given]))
+        return tuple(whole_length("input_shape", n) for n in (given if isinstance(given, list | tuple) else [given]))
     except ShapeError:
         raise ShapeError(
             f"`input_shape` is the shape of one sample, in positive integers and without the batch, but got {given!r}."

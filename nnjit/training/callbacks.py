@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnjit.errors import DataError
-from nnjit.nn.options import listed, non_negative, require_arguments
-from nnjit.ops.checks import real_number, whole_number
+from nnjit.options import listed, non_negative, real_number, require_arguments, whole_number
 
 if TYPE_CHECKING:
     from nnjit.training.model import Model

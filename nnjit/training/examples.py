@@ -17,9 +17,9 @@ from nnjit.nn.demands import WEIGHT, Wanted, convertible
 from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
-from nnjit.nn.options import listed, non_negative
 from nnjit.ops.control import Control
 from nnjit.ops.index import IndexRange
+from nnjit.options import listed, non_negative
 from nnjit.training.arrays import Names, any_array, column_names, downloaded
 from nnjit.training.columns import Column
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nnjit.nn.options import listed
+from nnjit.options import listed
 from nnjit.training.display.curves import curves
 
 

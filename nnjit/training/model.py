@@ -23,8 +23,7 @@ from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.nn.init import initial_value
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
-from nnjit.nn.options import as_paths, unknown
-from nnjit.ops.checks import flag, whole_number
+from nnjit.options import as_paths, flag, unknown, whole_number
 from nnjit.saving import Snapshot
 from nnjit.training import building, snapshots
 from nnjit.training.arrays import Names

@@ -14,7 +14,7 @@ from nnjit.graph import Graph, placeholder
 from nnjit.interruptions import fork_delayed
 from nnjit.nn.objective import SIZES, Objective, Statistics, joined
 from nnjit.nn.optim import Optimizer
-from nnjit.nn.options import listed
+from nnjit.options import listed
 from nnjit.training.columns import Column
 from nnjit.training.examples import Examples
 from nnjit.training.plans import run_once

@@ -13,7 +13,7 @@ from numpy.random import default_rng
 
 from nnjit.errors import DataError, DivergenceError
 from nnjit.nn.objective import SIZES, Objective, Statistics
-from nnjit.ops.checks import real_number
+from nnjit.options import real_number
 from nnjit.training.columns import Column
 from nnjit.training.examples import Checker, Examples
 from nnjit.training.feed import MOST_TURNS, Feed, feeding

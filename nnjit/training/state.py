@@ -17,7 +17,7 @@ from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
 from nnjit.nn.module import is_within
 from nnjit.nn.network import Network
-from nnjit.nn.options import as_paths, listed, unknown
+from nnjit.options import as_paths, listed, unknown
 from nnjit.training.arrays import host_array
 
 PASSING_BYTES = 16  # for each element of the weight that is being made: it is drawn in float64, and then converted

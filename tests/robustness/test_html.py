@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 import nnjit as nj
+from nnjit.training.display.tables import Notes, Report
 from tests.nets import floats
 
 MARKUP = "</td></table><img src=x onerror='alert(\"&amp;\")'><!--"
@@ -51,9 +52,9 @@ def test_names_stay_text(model):
 
 
 def test_names_in_the_notes_below_a_table_stay_text():
-    page = Page(nj.training.tables.Report(f"{MARKUP}\n{MARKUP}"))
+    page = Page(Report(f"{MARKUP}\n{MARKUP}"))
     assert (page.tags, page.text) == ({"p", "br"}, 2 * MARKUP)
-    page = Page(nj.training.tables.Report(nj.training.tables.Notes(MARKUP, [MARKUP])))
+    page = Page(Report(Notes(MARKUP, [MARKUP])))
     assert (page.tags, page.text) == ({"details", "open", "summary", "ul", "li"}, 2 * MARKUP)
 
 

@@ -39,7 +39,8 @@ def test_branches_that_overflow_or_are_undefined_where_they_are_not_taken(device
     "name",
     [
         name if name in ("sigmoid", "tanh") else pytest.param(name, marks=pytest.mark.full)
-        for name in activation.__all__
+        for name in nj.ops.__all__
+        if getattr(nj.ops, name).__module__ == activation.__name__
     ],
 )
 def test_an_activation_far_from_zero(name, device):

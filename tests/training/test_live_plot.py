@@ -1,14 +1,15 @@
 import sys
 from types import SimpleNamespace
 
+import matplotlib
 import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.training import live_plot
+from nnjit.training.display import live_plot
 from tests.nets import assert_same, blobs, mlp
 
-pytest.importorskip("matplotlib").use("agg")
+matplotlib.use("agg")
 
 
 @pytest.fixture
@@ -62,9 +63,8 @@ def test_nowhere_to_draw_is_refused_before_training(path, error, message):
 
 
 def test_without_matplotlib_there_is_a_hint(monkeypatch):
-    for name in [
-        name for name in sys.modules if name.startswith(("matplotlib", "nnjit.training.display.drawing.painting"))
-    ]:
+    painters = "matplotlib", "nnjit.training.display.drawing.painting"
+    for name in [name for name in sys.modules if name.startswith(painters)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     for use in mlp().draw, nj.History().plot, lambda: mlp().fit(*blobs(), callbacks=nj.callbacks.LivePlot("loss.png")):

@@ -6,9 +6,9 @@ from nnjit import ops
 from nnjit.errors import ShapeError
 from nnjit.graph import Value
 from nnjit.nn.layers.base import Layer, layer
-from nnjit.nn.options import positive
 from nnjit.ops import activation
-from nnjit.ops.checks import normal_axis, real_number
+from nnjit.ops.checks import normal_axis
+from nnjit.options import positive, real_number
 
 
 class Identity(Layer):

@@ -79,7 +79,7 @@ def _brief(option: object) -> str:
     return getattr(option, "__name__", None) or repr(option)
 
 
-def require_floats(x: Value) -> None:
+def require_float_input(x: Value) -> None:
     if x.dtype.kind != "f":
         raise DataError(
             f"expected floats, but the input is {x.dtype}. `input_dtype` is for indices and masks: leave it out, and "
@@ -87,6 +87,6 @@ def require_floats(x: Value) -> None:
         )
 
 
-def require_axes(x: Value, least: int, most: float, expected: str) -> None:
+def require_rank(x: Value, least: int, most: float, expected: str) -> None:
     if not least <= x.ndim <= most:
         raise ShapeError(f"expected an input of shape {expected}, but got {x.shape}.")

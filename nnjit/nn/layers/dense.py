@@ -7,9 +7,8 @@ from nnjit import ops
 from nnjit.errors import DataError
 from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike, Normal, as_initializer, by_fan_in
-from nnjit.nn.layers.base import Layer, layer, require_axes, require_floats
-from nnjit.nn.options import flag
-from nnjit.ops.checks import whole_number
+from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
+from nnjit.options import flag, whole_length
 
 
 class Affine(Layer):
@@ -46,12 +45,12 @@ class Linear(Affine):
     _width_in_pytorch = "in_features"
 
     def _check_options(self) -> None:
-        whole_number("out_features", self.out_features)
+        whole_length("out_features", self.out_features)
         super()._check_options()
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 2, math.inf, "(batch, ..., features)")
-        require_floats(x)
+        require_rank(x, 2, math.inf, "(batch, ..., features)")
+        require_float_input(x)
         return ops.linear(x, *self._weights(self.out_features, x.shape[-1]))
 
 
@@ -65,7 +64,7 @@ class Bias(Layer):
     _width_in_pytorch = "features"
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 2, math.inf, "(batch, ..., features)")
+        require_rank(x, 2, math.inf, "(batch, ..., features)")
         return x + self.parameter("bias", x.shape[-1:], self.bias_init)
 
 
@@ -79,7 +78,7 @@ class Embedding(Layer):
     weight_init: InitializerLike | None = None
 
     def _check_options(self) -> None:
-        whole_number("num_embeddings", self.num_embeddings), whole_number("dim", self.dim)
+        whole_length("num_embeddings", self.num_embeddings), whole_length("dim", self.dim)
 
     def forward(self, x: Value) -> Value:
         if x.dtype.kind != "i":

@@ -10,11 +10,11 @@ from nnjit import ops
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value, constant
 from nnjit.graph.trace import at_users_line, enclosing
-from nnjit.nn.layers.base import Layer, layer, require_axes
+from nnjit.nn.layers.base import Layer, layer, require_rank
 from nnjit.nn.modal import Dropping, Normalizing
-from nnjit.nn.options import fraction, positive
 from nnjit.ops.dispatch import as_array
 from nnjit.ops.elementwise import elementwise
+from nnjit.options import fraction, positive
 
 
 @layer
@@ -35,7 +35,7 @@ class BatchNorm(Layer):
         positive("eps", self.eps), fraction("momentum", self.momentum)
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 2, math.inf, "(batch, channels, ...)")
+        require_rank(x, 2, math.inf, "(batch, channels, ...)")
         for trace in enclosing():
             if not trace.carries_statistics:
                 reason = "its running statistics could not leave it. Use `LayerNorm` there, or normalise outside."
@@ -59,7 +59,7 @@ class LayerNorm(Layer):
         positive("eps", self.eps)
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 2, math.inf, "(batch, ..., features)")
+        require_rank(x, 2, math.inf, "(batch, ..., features)")
         weight, bias = self.parameter("weight", x.shape[-1:], 1.0), self.parameter("bias", x.shape[-1:], 0.0)
         return ops.layer_norm(x, weight, bias, eps=self.eps)
 

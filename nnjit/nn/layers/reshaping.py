@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nnjit import ops
 from nnjit.graph import Value
 from nnjit.nn.layers.base import Layer, layer
-from nnjit.ops.checks import whole_number
+from nnjit.options import whole_length
 
 
 class Flatten(Layer):
@@ -24,7 +24,7 @@ class Reshape(Layer):
     @property
     def _lengths(self) -> list[int]:
         lengths = self.shape if isinstance(self.shape, Sequence) else [self.shape]
-        return [whole_number("shape", length, least=-1) for length in lengths]
+        return [whole_length("shape", length, least=-1) for length in lengths]
 
     def _check_options(self) -> None:
         self.shape = tuple(self._lengths)

@@ -7,9 +7,9 @@ from nnjit import ops
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike
-from nnjit.nn.layers.base import layer, require_axes
+from nnjit.nn.layers.base import layer, require_rank
 from nnjit.nn.layers.dense import Affine
-from nnjit.ops.checks import whole_number
+from nnjit.options import whole_length
 
 
 @layer
@@ -28,13 +28,13 @@ class DiffLinear(Affine):
     bias_init: InitializerLike | None = None
 
     def _check_options(self) -> None:
-        whole_number("out_features", self.out_features)
+        whole_length("out_features", self.out_features)
         if self.in_features is not None:
-            whole_number("in_features", self.in_features)
+            whole_length("in_features", self.in_features)
         super()._check_options()
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 2, math.inf, "(batch, ..., features)")
+        require_rank(x, 2, math.inf, "(batch, ..., features)")
         if self.in_features not in (None, x.shape[-1]):
             raise ShapeError(f"expected {self.in_features} features, but the input has the shape {x.shape}.")
         return ops.linear(x, *self._weights(self.out_features, x.shape[-1]))

@@ -9,10 +9,10 @@ from nnjit import ops
 from nnjit.errors import ShapeError
 from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike
-from nnjit.nn.layers.base import Layer, layer, require_axes, require_floats
+from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine
-from nnjit.ops.checks import whole_number
 from nnjit.ops.window import PairLike, padding_setting
+from nnjit.options import whole_length
 
 SHAPES = {1: "(batch, channels, length)", 2: "(batch, channels, height, width)"}
 
@@ -21,7 +21,7 @@ def _per_axis(name: str, value: PairLike, axes: int, least: int = 1) -> tuple[in
     each = value if isinstance(value, Sequence) else [value] * axes
     if len(each) != axes:
         raise ShapeError(f"`{name}` must be an integer, or one for each of {axes} axes, but got {value!r}.")
-    return tuple(whole_number(name, length, least) for length in each)
+    return tuple(whole_length(name, length, least) for length in each)
 
 
 def _check_padding(padding: PairLike | str, axes: int) -> None:
@@ -45,7 +45,7 @@ class Convolution(Affine):
     _width_in_pytorch = "in_channels"
 
     def _check_options(self) -> None:
-        if whole_number("out_channels", self.out_channels) % whole_number("groups", self.groups):
+        if whole_length("out_channels", self.out_channels) % whole_length("groups", self.groups):
             raise ShapeError(f"groups={self.groups} must divide out_channels={self.out_channels}.")
         for name in "kernel_size", "stride", "dilation":
             _per_axis(name, getattr(self, name), self.axes)
@@ -53,8 +53,8 @@ class Convolution(Affine):
         super()._check_options()
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
-        require_floats(x)
+        require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
+        require_float_input(x)
         if x.shape[1] % self.groups:
             raise ShapeError(f"groups={self.groups} must divide the {x.shape[1]} channels of the input {x.shape}.")
         size = _per_axis("kernel_size", self.kernel_size, self.axes)
@@ -93,7 +93,7 @@ class Pooling(Layer):
         _check_padding(self.padding, self.axes)
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
+        require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
         pool = getattr(ops, f"{self.kind}_pool{self.axes}d")
         return pool(x, self.kernel_size, stride=self.stride, padding=self.padding)
 
@@ -126,5 +126,5 @@ class GlobalAvgPool(Layer):
     """The mean of each channel: (batch, channels, ...) to (batch, channels)."""
 
     def forward(self, x: Value) -> Value:
-        require_axes(x, 3, math.inf, "(batch, channels, ...)")
+        require_rank(x, 3, math.inf, "(batch, channels, ...)")
         return ops.mean(x, tuple(range(2, x.ndim)))

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 from nnjit import notebook
 from nnjit.errors import DataError
+from nnjit.files import write_atomically
 from nnjit.interruptions import delays_fork
-from nnjit.nn.options import listed, non_negative
+from nnjit.options import listed, non_negative
 from nnjit.training.callbacks import Callback
 from nnjit.training.display.curves import curves
 from nnjit.training.display.figures import needs_matplotlib
@@ -69,7 +70,7 @@ class LivePlot(Callback):
         figure = curves(self.model.history, managed=False, names=self._names)
         figure.savefig(image, format=self.path.suffix[1:].lower() if self.path else "png")
         if self.path:
-            self.path.write_bytes(image.getvalue())
+            write_atomically(self.path, image.getvalue())  # a viewer may read it at any moment
         else:
             self._output.show({"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": repr(figure)})
         now = time.monotonic()

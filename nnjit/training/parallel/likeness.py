@@ -12,8 +12,8 @@ import numpy as np
 from nnjit.errors import DataError
 from nnjit.graph import Spec
 from nnjit.nn import losses
-from nnjit.nn.losses import function_name
 from nnjit.nn.objective import Objective
+from nnjit.options import function_name
 from nnjit.saving.encode import Encoder
 from nnjit.training.arrays import downloaded
 from nnjit.training.columns import Column

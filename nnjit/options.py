@@ -2,13 +2,40 @@
 
 import difflib
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from nnjit.errors import DataError
-from nnjit.ops.checks import real_number
+from nnjit.errors import DataError, NnjitError, ShapeError
+
+
+def whole_number(name: str, value: object, least: int = 1, *, error: type[NnjitError] = DataError) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise error(f"`{name}` must be an integer of at least {least}, but got {value!r}.")
+    return int(value)
+
+
+def whole_length(name: str, value: object, least: int = 1) -> int:
+    """`whole_number`, for one that shapes an array."""
+    return whole_number(name, value, least, error=ShapeError)
+
+
+def real_number(
+    name: str, value: object, least: float = -math.inf, most: float = math.inf, *, exclusive: Iterable[float] = ()
+) -> float:
+    """`value` as a finite float from `least` to `most`, leaving out the ends in `exclusive`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and least <= number <= most and number not in exclusive:
+            return number
+    if math.isfinite(least + most) and not exclusive:
+        raise DataError(f"`{name}` must be a finite number from {least:g} to {most:g}, but got {value!r}.")
+    low = "" if least == -math.inf else f" {'above' if least in exclusive else 'of at least'} {least:g}"
+    high = "" if most == math.inf else f" {'below' if most in exclusive else 'at most'} {most:g}"
+    raise DataError(f"`{name}` must be a finite number{low}{' and' * bool(low and high)}{high}, but got {value!r}.")
 
 
 def positive(name: str, value: object) -> float:
@@ -24,7 +51,8 @@ def fraction(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    """0 and 1 pass too, since Keras's users write `verbose=0`."""
+    if not isinstance(value, numbers.Integral | np.bool_):
         raise DataError(f"`{name}` must be True or False, but got {value!r}.")
     return bool(value)
 
@@ -34,6 +62,11 @@ def as_paths(name: str, given: object) -> list[str]:
     if not all(isinstance(path, str) for path in paths):
         raise DataError(f'`{name}` must be paths of layers, as text such as "0" or "block.conv", but got {given!r}.')
     return paths
+
+
+def function_name(function: object) -> str:
+    inner = getattr(function, "func", function)  # of a partial
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
 def require_arguments(function: Callable[..., Any], role: str, *names: str) -> None:
