@@ -1,7 +1,6 @@
 """The manual's pages, and their examples. A block marked `python` runs; one marked `py` is a fragment."""
 
 import re
-import sys
 import types
 from pathlib import Path
 
@@ -21,7 +20,6 @@ def run_examples(name, folder, monkeypatch, *, on_cpu=True):
     """Run a page's examples in order, as one module, and return that. The emulated GPU is too slow for most."""
     assert examples(name)
     module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(folder)
     if on_cpu:
         monkeypatch.setattr("nnjit.compiler.place.Placer._best_device", lambda self: "cpu")
