@@ -21,9 +21,8 @@ from nnjit.training.building import checked_seed
 def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
     """Its weights start as those of scikit-learn's own perceptrons do."""
     linear = partial(Linear, weight_init="glorot_uniform")
-    sizes = [
-        whole_length("hidden_layer_sizes", width) for width in (widths if isinstance(widths, Iterable) else [widths])
-    ]
+    are_several = isinstance(widths, Iterable) and not isinstance(widths, str)
+    sizes = [whole_length("hidden_layer_sizes", width) for width in (widths if are_several else [widths])]
     hidden = [layer for size in sizes for layer in (linear(size), ReLU())]
     return Sequential(*[Flatten()] * flatten, *hidden, linear(outputs))
 

@@ -98,6 +98,11 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         self._is_multilabel, self._indicator_dtype = y.ndim == 2, y.dtype
         self.classes_ = np.arange(y.shape[1]) if self._is_multilabel else np.unique(y)
         if classes is not None:
+            if self._is_multilabel and len(classes) != y.shape[1]:
+                raise ShapeError(
+                    f"`classes` must name each of the {y.shape[1]} columns of `y`, but it has {len(classes)}. "
+                    f"Pass `classes=range({y.shape[1]})`."
+                )
             self.classes_ = classes
         if len(self.classes_) < 2:
             raise DataError(

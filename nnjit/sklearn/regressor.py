@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -27,7 +28,15 @@ class NetRegressor(RegressorMixin, NetEstimator):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one more epoch, over these rows."""
-        return self._fit_one_epoch(X, y, sample_weight)
+        sets_scale = self.net is None and not self.__sklearn_is_fitted__()
+        self._fit_one_epoch(X, y, sample_weight)
+        if sets_scale and not self._varies.all():
+            warnings.warn(
+                "The first targets do not vary, so the default net takes their spread to be 1 from now on. If it is "
+                "far from that, start afresh, and give the first call of `partial_fit` more rows.",
+                stacklevel=2,
+            )
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The net's output, with rows shaped like those of `y`."""
@@ -50,7 +59,8 @@ class NetRegressor(RegressorMixin, NetEstimator):
         y = table.y.astype(np.float64)
         mean = np.average(y, 0, table.weights)
         spread = np.sqrt(np.average((y - mean) ** 2, 0, table.weights))
-        self._spread = spread = np.where(spread > 1e-12 * abs(mean), spread, 1)  # a constant's is rounding
+        self._varies = spread > 1e-12 * abs(mean)  # a constant's spread is rounding
+        self._spread = spread = np.where(self._varies, spread, 1)
 
         def to_targets_scale(x: Value) -> Value:
             return x * np.asarray(spread, x.dtype) + np.asarray(mean, x.dtype)

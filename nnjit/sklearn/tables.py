@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.model_selection import train_test_split
 
+from nnjit.errors import DataError
 from nnjit.training.model import Model
 from nnjit.training.sources import SHUFFLING
 
@@ -27,9 +28,15 @@ class Table(NamedTuple):
 
     def split(self, share: float, strata: np.ndarray | None, seed: int) -> tuple[Table, Table]:
         """The rows to train on, and those to validate on."""
-        kept, held_out = train_test_split(
-            np.arange(len(self.y)), test_size=share, stratify=strata, random_state=seed % 2**32
-        )
+        rows = np.arange(len(self.y))
+        refusal = f"`validation_split` cannot hold out {share:g} of {len(rows)} rows"
+        advice = "Choose another share, or 0, with which `early_stopping` watches the training loss."
+        try:
+            kept, held_out = train_test_split(rows, test_size=share, stratify=strata, random_state=seed % 2**32)
+        except ValueError as error:
+            raise DataError(f"{refusal}: {str(error).rstrip('.')}. {advice}") from None
+        if self.weights is not None and not (self.weights[kept].any() and self.weights[held_out].any()):
+            raise DataError(f"{refusal}: one of the two parts would have no weight. {advice}")
         return self.take(np.sort(kept)), self.take(np.sort(held_out))
 
 

@@ -318,6 +318,24 @@ def test_partial_fit_may_see_one_class_at_a_time():
         classifier().partial_fit(X, Y)
 
 
+def test_the_classes_of_several_labels_name_the_columns():
+    y = np.eye(3)[IRIS.target]
+    assert classifier().partial_fit(X, y, classes=[0, 1, 2]).predict(X).shape == y.shape
+    with pytest.raises(nj.ShapeError, match="`classes` must name each of the 3 columns of `y`, but it has 2"):
+        classifier().partial_fit(X, y, classes=[0, 1])
+
+
+@pytest.mark.filterwarnings("error:The first targets")
+def test_a_regressor_warns_when_its_first_batch_gives_no_scale():
+    y = 1e5 * X[:, 0]
+    with pytest.warns(UserWarning, match="The first targets do not vary") as caught:
+        estimator = regressor().partial_fit(X[:1], y[:1])
+    assert caught[0].filename == __file__
+    estimator.partial_fit(X[:1], y[:1])
+    regressor().partial_fit(X[:9], y[:9])
+    regressor(perceptron).partial_fit(X[:1], y[:1])
+
+
 def test_changes_between_warm_starts():
     estimator = classifier(epochs=1, warm_start=True).fit(X, Y)
     before = pickle.loads(pickle.dumps(estimator))
@@ -360,12 +378,16 @@ def test_ctrl_c_keeps_what_was_learnt():
         ({"net": perceptron(3, last=nj.Tanh)}, {}, "from_logits"),
         ({"net_options": 3}, {}, "`net_options` must be a dict"),
         ({"hidden_layer_sizes": (8, 0)}, {}, "`hidden_layer_sizes` must be an integer"),
+        ({"hidden_layer_sizes": "64"}, {}, "but got '64'"),
         ({"input_dtype": "words"}, {}, "`input_dtype` must name"),
         ({"class_weight": {"rose": 2}}, {}, "keys among 'setosa'"),
         ({"class_weight": np.ones(3)}, {}, "keys among 'setosa'"),
         ({"class_weight": dict.fromkeys(Y, 0)}, {}, "nothing to learn from"),
         ({"random_state": "0"}, {}, "`random_state` must be"),
         ({"validation_split": 1}, {}, "`validation_split` must be"),
+        ({"validation_split": 0.01}, {}, "`validation_split` cannot hold out 0.01 of 150 rows.*number of classes"),
+        ({"early_stopping": True}, {"X": X[:51], "y": Y[:51]}, "cannot hold out 0.1 of 51 rows.*only 1 member"),
+        ({"validation_split": 0.5}, {"sample_weight": np.arange(150) == 0}, "no weight"),
         ({"batch_size": 0}, {}, "`batch_size` must be"),
         ({"lr": -1}, {}, "`lr` must be"),
         ({"optimizer": "sgd", "lr": 1e300}, {}, "diverged"),
