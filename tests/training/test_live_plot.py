@@ -62,6 +62,21 @@ def test_nowhere_to_draw_is_refused_before_training(path, error, message):
     assert model.history is None
 
 
+def test_a_folder_is_refused_before_training(tmp_path):
+    model, folder = mlp(), tmp_path / "loss.png"
+    folder.mkdir()
+    with pytest.raises(IsADirectoryError, match="it is a folder"):
+        model.fit(*blobs(), callbacks=nj.callbacks.LivePlot(folder))
+    assert model.history is None
+
+
+def test_a_lone_step_can_be_seen():
+    history = nj.History()
+    history.steps.append(1.0)
+    [line] = history.plot().axes[0].lines
+    assert line.get_marker() == "."
+
+
 def test_without_matplotlib_there_is_a_hint(monkeypatch):
     painters = "matplotlib", "nnjit.training.display.drawing.painting"
     for name in [name for name in sys.modules if name.startswith(painters)]:

@@ -51,7 +51,8 @@ def _add_steps(panel: Any, history: History) -> None:
         panel.set_xlabel("step")
     top = panel.get_ylim()[1]
     means = np.add.reduceat(losses, starts) / (stops - starts)
-    panel.plot(places, means, color="C0", alpha=0.3 if history.epochs else 1, linewidth=1, zorder=1, label="steps")
+    alpha, marker = 0.3 if history.epochs else 1, "." * (len(means) == 1)  # one point makes no line
+    panel.plot(places, means, color="C0", alpha=alpha, marker=marker, linewidth=1, zorder=1, label="steps")
     if history.epochs:  # the first steps would flatten all that follows
         bottom, highest = panel.get_ylim()
         panel.set_ylim(top=min(highest, max(top + 0.5 * (top - bottom), 2 * np.median(means) - bottom)))

@@ -51,6 +51,8 @@ class LivePlot(Callback):
             raise DataError(f"LivePlot cannot draw in {self.path}: the name must end in one of {listed(formats)}.")
         elif not self.path.parent.is_dir():
             raise FileNotFoundError(f"LivePlot cannot draw in {self.path}: its folder does not exist.")
+        elif self.path.is_dir():
+            raise IsADirectoryError(f"LivePlot cannot draw in {self.path}: it is a folder.")
         self.model, self._names, self._output = model, list(directions), notebook.Output()
         self._due = math.inf
 
