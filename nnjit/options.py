@@ -51,10 +51,14 @@ def fraction(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    """0 and 1 pass too, since Keras's users write `verbose=0`."""
-    if not isinstance(value, numbers.Integral | np.bool_):
+    if not isinstance(value, bool | np.bool_):
         raise DataError(f"`{name}` must be True or False, but got {value!r}.")
     return bool(value)
+
+
+def flag_or_level(name: str, value: object) -> bool:
+    """An integer passes too, since Keras's users write `verbose=0`."""
+    return bool(value) if isinstance(value, numbers.Integral) else flag(name, value)
 
 
 def as_paths(name: str, given: object) -> list[str]:

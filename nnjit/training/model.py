@@ -23,7 +23,7 @@ from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.nn.init import initial_value
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
-from nnjit.options import as_paths, flag, unknown, whole_number
+from nnjit.options import as_paths, flag_or_level, unknown, whole_number
 from nnjit.saving import Snapshot
 from nnjit.training import building, snapshots
 from nnjit.training.arrays import Names
@@ -164,7 +164,8 @@ class Model:
         with self._changing, ExitStack() as stack:
             team = stack.enter_context(teaming(group, self)) if group and group.size > 1 else None
             epochs, batch_size = whole_number("epochs", epochs, least=0), whole_number("batch_size", batch_size)
-            shuffle, verbose = flag("shuffle", shuffle), flag("verbose", verbose) and not (group and group.rank)
+            shuffle = flag_or_level("shuffle", shuffle)
+            verbose = flag_or_level("verbose", verbose) and not (group and group.rank)
             callbacks, objective = as_callbacks(callbacks), self._required_objective()
             stack.enter_context(notice.allowed(verbose))
             checker, seed = copy.copy(self._checker), team.seed if team else self._seed
@@ -196,7 +197,7 @@ class Model:
         An input that holds no floats gets None.
         """
         examples = self._checker.output_gradients(x, output_gradient)
-        task = PullBack(flag("training", training), self._runtime.state.frozen)
+        task = PullBack(flag_or_level("training", training), self._runtime.state.frozen)
         results, gradients = self._runtime.gradients(task, examples)
         by_input = [results.get(InputGradient(position)) for position in range(len(examples.inputs))]
         return by_input if self._network.lists_inputs else by_input[0], gradients
@@ -236,7 +237,7 @@ class Model:
         With `training`, the rows are one batch whatever `batch_size` is, and dropout draws the masks that the next
         `backward` will.
         """
-        is_plain = (training is False or not flag("training", training)) and batch_size is None
+        is_plain = (training is False or not flag_or_level("training", training)) and batch_size is None
         if is_plain and (quick := self._shortcuts.predict(x)):
             return quick if self._network.lists_outputs else quick[0]
         examples, task = self._checker.inputs(x), self._inference
