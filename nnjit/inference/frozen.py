@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -27,8 +26,7 @@ from nnjit.nn.modal import Mode
 from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
 from nnjit.ops.index import IndexRange
-from nnjit.options import function_name
-from nnjit.saving.encode import Encoder
+from nnjit.saving.encode import Describer
 
 
 def inference_graph(network: Network) -> Graph:
@@ -41,14 +39,9 @@ def inference_graph(network: Network) -> Graph:
     return Graph(inputs, outputs, trace.effects)
 
 
-class _Describer(Encoder):
-    def _set_aside(self, thing: Any) -> str:
-        return function_name(thing)  # unlike a file's, these names need not differ
-
-
 def identity(graph: Graph) -> int:
     """A word that is the same for graphs that differ only in the values of their variables."""
-    encode = _Describer()
+    encode = Describer()
     digest = hashlib.sha256(json.dumps(encode(graph)).encode())
     for constant in encode.arrays.values():
         digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())

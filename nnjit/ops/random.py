@@ -125,5 +125,5 @@ class Uniform(Draw):
 
 
 def dropout(x: Value, p: float, seed: Value, counter: Value, stream: int) -> Value:
-    """Each (seed, counter, stream) gives another mask: a model counts its steps, and gives each layer a stream."""
+    """Each (seed, counter, stream) gives another mask."""
     return Dropout(stream, fraction("p", p))(x, seed, counter)

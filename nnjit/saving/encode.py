@@ -89,3 +89,10 @@ class Encoder:
         inputs, outputs = ([number[value] for value in values] for values in (graph.inputs, graph.outputs))
         effects = [number[node.outputs[0]] for node in graph.effects]
         return {"type": "graph", "nodes": nodes, "inputs": inputs, "outputs": outputs, "effects": effects}
+
+
+class Describer(Encoder):
+    """For comparing, not for saving: a user's function stands for its name alone, and two may share one."""
+
+    def _set_aside(self, thing: Any) -> str:
+        return function_name(thing)

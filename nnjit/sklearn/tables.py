@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 
 from nnjit.errors import DataError
 from nnjit.training.model import Model
-from nnjit.training.sources import SHUFFLING
+from nnjit.training.sources import shuffle_for_epoch
 
 DENSE_ELEMENTS = 2**22  # of a sparse matrix that prediction spells out at a time
 
@@ -52,7 +52,7 @@ class DenseBatches:
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         order = np.arange(len(self.table.y))
         if self.seed is not None:
-            np.random.default_rng([self.seed, SHUFFLING, next(self.epochs)]).shuffle(order)
+            shuffle_for_epoch(order, self.seed, next(self.epochs))
         for start in range(0, len(order), self.size):
             x, y, weights = self.table.take(order[start : start + self.size])
             yield x.toarray(), y, weights

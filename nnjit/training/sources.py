@@ -23,6 +23,10 @@ from nnjit.training.tasks import Score
 SHUFFLING, SPLITTING = 1, 2  # streams of the model's seed
 
 
+def shuffle_for_epoch(order: np.ndarray, seed: int, epoch: int) -> None:
+    default_rng([seed, SHUFFLING, epoch]).shuffle(order)
+
+
 class Source(Protocol):
     @property
     def steps(self) -> int | None:
@@ -54,7 +58,7 @@ class Rows:
     def order(self, epoch: int) -> np.ndarray:
         order = self.numbers()
         if self.shuffle_seed is not None:
-            default_rng([self.shuffle_seed, SHUFFLING, epoch]).shuffle(order)
+            shuffle_for_epoch(order, self.shuffle_seed, epoch)
         return order
 
     def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:

@@ -13,8 +13,7 @@ from nnjit.errors import DataError
 from nnjit.graph import Spec
 from nnjit.nn import losses
 from nnjit.nn.objective import Objective
-from nnjit.options import function_name
-from nnjit.saving.encode import Encoder
+from nnjit.saving.encode import Describer
 from nnjit.training.arrays import downloaded
 from nnjit.training.columns import Column
 from nnjit.training.examples import Examples
@@ -50,14 +49,11 @@ def _are_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return np.array_equal(ours, theirs) or np.allclose(ours, theirs, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
-class Describer(Encoder):
-    """As for a file, but a user's function stands for its name alone."""
+class _RankDescriber(Describer):
+    """A user's loss or metric stands for its name alone too."""
 
     def _object(self, thing: Any) -> Any:
         return thing.name if isinstance(thing, losses.OfArrays) else super()._object(thing)
-
-    def _set_aside(self, thing: Any) -> str:
-        return function_name(thing)
 
     def digest(self, thing: Any) -> bytes:
         return hashlib.sha256(json.dumps(self(thing)).encode()).digest()
@@ -65,7 +61,7 @@ class Describer(Encoder):
 
 def of_model(state: State, objective: Objective) -> Facts:
     """All but its devices and threads, and what is taken from rank 0."""
-    network, describe = state.network, Describer()
+    network, describe = state.network, _RankDescriber()
     return {
         "the net's inputs": [value.spec for value in network.graph.inputs],
         **{f"the weight '{name}'": variable.spec for name, variable in network.weights.items()},
@@ -82,7 +78,7 @@ def of_settings(runtime: Runtime) -> Facts:
     optimizer = runtime.updater.optimizer
     return {
         "the optimizer": type(optimizer).__name__,
-        **{f"the optimizer's `{name}`": Describer()(value) for name, value in vars(optimizer).items()},
+        **{f"the optimizer's `{name}`": _RankDescriber()(value) for name, value in vars(optimizer).items()},
         "the frozen weights": sorted(runtime.state.frozen),
     }
 
