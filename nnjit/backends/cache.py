@@ -30,14 +30,11 @@ def folder() -> Path:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built and stored first if need be."""
-    path = folder() / key
-    content = _load(path)
-    if content is not None:
-        statistics["loaded"] += 1
-        return content
-    with compiling():
-        content = build()
-    _store(path, content)
+    content = load(key)
+    if content is None:
+        with compiling():
+            content = build()
+        store(key, content)
     return content
 
 
@@ -49,16 +46,19 @@ def compiling() -> Iterator[None]:
     statistics["compiled"] += 1
 
 
-def _load(path: Path) -> bytes | None:
+def load(key: str) -> bytes | None:
     try:
-        stored = path.read_bytes()
+        stored = (folder() / key).read_bytes()
     except OSError:
         return None
     checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
-    return content if hashlib.sha256(content).digest() == checksum else None
+    if hashlib.sha256(content).digest() != checksum:
+        return None
+    statistics["loaded"] += 1
+    return content
 
 
-def _store(path: Path, content: bytes) -> None:
+def store(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(content).digest() + content)
+        folder().mkdir(parents=True, exist_ok=True)
+        write_atomically(folder() / key, hashlib.sha256(content).digest() + content)

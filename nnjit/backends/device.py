@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,6 +26,14 @@ class Settings:
 
     threads: int = 1
     precision: str = "full"
+
+
+class Work(NamedTuple):
+    """What one kernel has to do."""
+
+    flops: int  # in matrix products and convolutions
+    nbytes: int  # read and written
+    dtype: np.dtype
 
 
 class Device(ABC):
@@ -53,6 +61,10 @@ class Device(ABC):
     @abstractmethod
     def program(self, settings: Settings) -> Program:
         """An empty program for this device."""
+
+    @abstractmethod
+    def estimate(self, work: Work, settings: Settings) -> float:
+        """Roughly how many seconds a kernel takes, as one of many in a program."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.view(self.allocate(math.prod(shape) * np.dtype(dtype).itemsize), 0, shape, dtype)

@@ -1,9 +1,12 @@
 """From a device's name to the device, with its kernels registered."""
 
+import functools
 import importlib
 import re
+import warnings
 
 from nnjit import launcher
+from nnjit.backends import cuda
 from nnjit.backends.device import Device
 from nnjit.errors import DeviceError
 from nnjit.interruptions import delays_fork
@@ -21,15 +24,27 @@ def canonical(name: object, also: tuple[str, ...] = ()) -> str:
 def open_device(name: str) -> Device:
     """Raises `DeviceError`, saying what to install, if the device is not there."""
     kind, _, index = canonical(name).partition(":")
-    # By name, so that importing nnjit loads neither back end.
-    device = importlib.import_module(f"nnjit.backends.{kind}").open_device(int(index or 0))
-    importlib.import_module(f"nnjit.backends.{kind}.kernels")
-    return device
+    if kind == "cuda":
+        return cuda.open_device(int(index or 0))
+    importlib.import_module("nnjit.backends.cpu.kernels")  # only now, since it loads Numba
+    return importlib.import_module("nnjit.backends.cpu").open_device()
 
 
 @delays_fork
-def own_gpu() -> str:
-    """The first, unless `mpiexec` started several ranks on this host. Those take its GPUs in turn."""
-    if not (place := launcher.place_on_this_host()):
-        return "cuda"
-    return f"cuda:{place % max(1, importlib.import_module('nnjit.backends.cuda').device_count())}"
+def own_gpu() -> Device:
+    """The first, unless `mpiexec` started several ranks on this host. Those take its GPUs in turn.
+
+    Raises `DeviceError` if there is none to use, and warns if that is so although the machine has one.
+    """
+    count = cuda.device_count()
+    try:
+        return open_device(f"cuda:{launcher.place_on_this_host() % max(1, count)}")
+    except DeviceError as error:
+        if count:
+            warn_of_unused_gpu(str(error))
+        raise
+
+
+@functools.cache  # once a process, whatever the filters of warnings are
+def warn_of_unused_gpu(reason: str) -> None:
+    warnings.warn(f"This machine has a GPU, but device='auto' uses the CPU. {reason}", stacklevel=2)

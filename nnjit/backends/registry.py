@@ -11,7 +11,8 @@ from nnjit.backends.device import Array, Device, Settings
 from nnjit.backends.layouts import LayoutRule, row_major
 from nnjit.errors import DeviceError
 from nnjit.graph import Layout, Node, Op, Spec
-from nnjit.ops.plumbing import Fused
+from nnjit.ops.collective import AllReduce
+from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.scalar import Formula
 
 
@@ -103,6 +104,10 @@ def kernel(
         return lower
 
     return register
+
+
+def needs_kernel(node: Node) -> bool:
+    return bool(node.inputs) and not (node.op.is_view or node.op.on_host or isinstance(node.op, Transfer | AllReduce))
 
 
 def unfused(node: Node) -> tuple[Op, int]:

@@ -101,7 +101,7 @@ class NativeEngine(Engine):
 
     def borrow(self, variable: Variable, device: str, array: Array) -> None:
         """Let `variable` be a C-contiguous array that is on the device already, with no copy."""
-        self.locations[variable] = Location(device, natural(array.ndim))
+        self.locations[variable] = Location(device, natural(variable.spec.ndim))
         self.storage[variable] = Storage(open_device(device), array.reshape(-1).view(np.uint8))
         self._arrays.pop(variable, None)
 

@@ -2,8 +2,7 @@
 
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
-from nnjit.backends.registry import choose
-from nnjit.compiler.place import needs_kernel
+from nnjit.backends.registry import choose, needs_kernel
 from nnjit.graph import Graph, Node, Value
 from nnjit.ops.elementwise import Map
 from nnjit.ops.plumbing import Fused

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import Layouts, natural
-from nnjit.backends.registry import Choice, choose, unfused
+from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
 from nnjit.compiler.blocks import Copies, hoisted_order, loops
-from nnjit.compiler.place import Location, needs_kernel
+from nnjit.compiler.place import Location
 from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Layout, Node, Value, Variable
 from nnjit.graph.trace import tracing

@@ -1,16 +1,17 @@
 """Placement: a device for every node, and a transfer wherever the device changes."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from nnjit.backends.device import Settings
-from nnjit.backends.devices import open_device, own_gpu
-from nnjit.backends.registry import choose
+from nnjit.backends.devices import open_device, own_gpu, warn_of_unused_gpu
+from nnjit.backends.registry import choose, needs_kernel
 from nnjit.compiler.blocks import Copies
+from nnjit.compiler.estimate import Estimate
 from nnjit.compiler.flatten import flatten
 from nnjit.errors import DeviceError
 from nnjit.graph import Constant, Graph, Layout, Node, Scope, Value, Variable
-from nnjit.ops.collective import AllReduce
 from nnjit.ops.control import Control
 from nnjit.ops.host import Chain, HostCall
 from nnjit.ops.plumbing import Transfer
@@ -23,8 +24,17 @@ class Location(NamedTuple):
     layout: Layout
 
 
-def needs_kernel(node: Node) -> bool:
-    return bool(node.inputs) and not (node.op.is_view or node.op.on_host or isinstance(node.op, Transfer | AllReduce))
+class AutoDevices(NamedTuple):
+    """What "auto" means in a graph."""
+
+    layers: Mapping[str, str]
+    elsewhere: str  # for what follows the layers, as a loss does
+
+    def __call__(self, layer: str) -> str:
+        return self.layers.get(layer, self.elsewhere)
+
+
+ONLY_THE_CPU = AutoDevices({}, "cpu")
 
 
 class Placer:
@@ -32,29 +42,79 @@ class Placer:
 
     def __init__(self, default: str, settings: Settings) -> None:
         self.default, self.settings = default, settings
-        self.fallbacks: dict[str, None] = {}  # why "auto" did not mean CUDA, and each foreign function's link
-        self._auto: str | None = None
+        self.notes: dict[str, None] = {}  # what kept "auto" from a GPU, and each foreign function's link
+        self.kept: AutoDevices | None = None  # for graphs that share weights. Without it, each graph gets its own.
         if default != "auto":
             open_device(default)
 
     def __call__(self, graph: Graph) -> Graph:
+        device_for = partial(self._device_for, self.kept or self.choose(graph))
+
         def place(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
-            return Node(node.op, inputs, Scope(node.scope.layer, self._device_for(node))).outputs
+            return Node(node.op, inputs, Scope(node.scope.layer, device_for(node))).outputs
 
-        return flatten(graph, self._device_for, self.fallbacks).rewrite(place)
+        return flatten(graph, device_for, self.notes).rewrite(place)
 
-    def _device_for(self, node: Node) -> str:
-        if node.op.on_host and not (isinstance(node.op, HostCall) and node.op.link == "cuda"):
-            return "cpu"
-        asked = node.scope.device or self.default
-        name = self._best_device() if asked == "auto" else asked
-        objection = self._objection(node, name)
-        if objection and asked == "auto" and name != "cpu":
-            self.fallbacks[f"{node} is on the CPU: {objection}"] = None
-            name, objection = "cpu", self._objection(node, "cpu")
-        if objection:
+    def has_choice(self, graph: Graph) -> bool:
+        """Whether some of the graph is left to "auto", and there is a GPU for it."""
+        is_asked = self.default == "auto" or any(node.scope.device == "auto" for node in graph.all_nodes())
+        return is_asked and self._gpu is not None
+
+    def estimate(self, graph: Graph, training: bool = False) -> Estimate:
+        """Only for a graph that `has_choice`."""
+        return Estimate(graph, self._settled, (open_device("cpu"), self._gpu), self.settings, training)
+
+    def choose(self, graph: Graph, training: bool = False) -> AutoDevices:
+        """The devices that are estimated to be fastest for one run of `graph`, or for training it."""
+        if not self.has_choice(graph):
+            return ONLY_THE_CPU
+        estimate = self.estimate(graph, training)
+        layers = estimate.fastest()
+        on_gpu = [layer for layer, device in layers.items() if device != "cpu"]
+        if on_gpu and not self._has_room(sum(estimate.nbytes[layer] for layer in on_gpu)):
+            return ONLY_THE_CPU
+        last = graph.outputs[0].node if graph.outputs else graph.nodes[-1]
+        return AutoDevices(layers, layers.get(last.scope.layer) or self._settled(last, last.scope.device) or "cpu")
+
+    @cached_property
+    def _gpu(self) -> Any:
+        try:
+            return own_gpu()
+        except DeviceError as error:
+            self.notes[f"device='auto' chose the CPU. {error}"] = None
+            return None
+
+    def _has_room(self, nbytes: int) -> bool:
+        try:
+            if nbytes <= self._gpu.free_bytes():
+                return True
+            reason = f"{self._gpu} has too little free memory for these weights and their state: {nbytes:,} bytes."
+        except DeviceError as error:  # another process has all of it
+            reason = f"{self._gpu} would not start: {error}."
+        self.notes[f"device='auto' chose the CPU. {reason}"] = None
+        warn_of_unused_gpu(reason)
+        return False
+
+    def _device_for(self, choice: AutoDevices, node: Node) -> str:
+        name = self._settled(node, node.scope.device) or choice(node.scope.layer)
+        if objection := self._objection(node, name):
             raise DeviceError(f"{node} cannot run on {name}: {objection}.")
         return name
+
+    def _settled(self, node: Node, asked: str | None) -> str | None:
+        """The node's device, unless both would do and "auto" may choose."""
+        if node.op.on_host and not (isinstance(node.op, HostCall) and node.op.link == "cuda"):
+            return "cpu"
+        if (name := asked or self.default) != "auto":
+            return name
+        if self._gpu is None:
+            return "cpu"
+        if objection := self._objection(node, self._gpu.name):
+            self.notes[f"{node} is on the CPU: {objection}"] = None
+            return "cpu"
+        # There is no telling what a foreign function costs, but its author thought it worth a kernel.
+        has_own_kernel = isinstance(node.op, Chain) and "cuda" in node.op.function.links
+        return self._gpu.name if has_own_kernel or self._objection(node, "cpu") else None
 
     def _objection(self, node: Node, name: str) -> str | None:
         try:
@@ -67,15 +127,6 @@ class Placer:
             return None
         kernel, passed_over = choose(node, device, self.settings)
         return None if kernel else "; ".join(passed_over)
-
-    def _best_device(self) -> str:
-        if self._auto is None:
-            try:
-                self._auto = open_device(own_gpu()).name
-            except DeviceError as error:
-                self._auto = "cpu"
-                self.fallbacks[f"device='auto' chose the CPU. {error}"] = None
-        return self._auto
 
 
 def insert_transfers(graph: Graph, locations: Mapping[Variable, Location]) -> Graph:

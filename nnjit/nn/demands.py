@@ -1,5 +1,6 @@
 """What the values in a data set must be like."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ PROBABILITY = Demand(lambda x: (x >= 0) & (x <= 1), "the loss needs probabilitie
 WEIGHT = Demand(lambda x: np.isfinite(x) & (x >= 0), "a weight must be finite and not negative")
 
 
+@functools.lru_cache  # equal demands share the plan that checks them on a GPU
 def label_below(classes: int) -> Demand:
     return Demand(
         lambda x: (x >= 0) & (x < classes) & (x == np.floor(x)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,17 @@ from nnjit import ops
 from nnjit.backends.device import Array, Settings
 from nnjit.backends.devices import canonical
 from nnjit.compiler import new_engine
+from nnjit.compiler.engine import Runnable
+from nnjit.compiler.shelf import Shelf
 from nnjit.errors import DataError
 from nnjit.graph import Graph, Spec, Value, placeholder, scope
 from nnjit.nn.demands import Demand
 from nnjit.ops.elementwise import cast, indicator
 from nnjit.training.arrays import Names, downloaded
 
-HOST_CHUNK, GPU_CHUNK = 2**17, 2**24  # elements to check at a time
+HOST_CHUNK, GPU_CHUNK = 2**17, 2**19  # elements to check at a time
+
+_fault_counters = Shelf(kinds=16)  # each holds two chunks
 
 
 class Form(NamedTuple):
@@ -92,13 +97,19 @@ class Column:
 
     def _suspects_on_gpu(self, demand: Demand) -> Iterator[slice]:
         """The chunks with a fault, found without bringing the others to the host."""
-        engine, plans = new_engine(str(self.gpu), Settings()), {}
         dtype = self.row.dtype if self.row.dtype.kind == "f" else np.dtype(np.float64)
         for rows in self.chunks(GPU_CHUNK):
             part = self.array[rows].reshape(-1)
-            if part.size not in plans:
-                values = placeholder(Spec(part.shape, part.dtype))
-                faults = indicator(lambda x: ~demand.holds(x), dtype, values)
-                plans[part.size] = engine.plan(Graph([values], [ops.sum(faults)]))
-            if plans[part.size](part)[0]:
+            key = str(self.gpu), Spec(part.shape, part.dtype), demand, dtype
+            count_faults = _fault_counters.take(key, partial(_fault_counter, *key))
+            [faults] = count_faults(part)
+            _fault_counters.put_back(key, count_faults)
+            if faults:
                 yield rows
+
+
+def _fault_counter(gpu: str, spec: Spec, demand: Demand, dtype: np.dtype) -> Runnable:
+    """A plan that counts the elements that do not meet `demand` once they are of `dtype`."""
+    values = placeholder(spec)
+    faults = indicator(lambda x: ~demand.holds(x), dtype, values)
+    return new_engine(gpu, Settings()).plan(Graph([values], [ops.sum(faults)]))

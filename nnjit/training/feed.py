@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
 from nnjit.compiler.engine import NativeEngine
@@ -33,14 +34,22 @@ from nnjit.training.tasks import Task
 
 BURST_SECONDS, MOST_TURNS = 0.1, 4096
 SMALL_BYTES = 8 * 2**20  # of a column that is cheaper to copy than to plan for, and of the rows of one burst
+COPIED_ELEMENTS = 2**22  # at a time, so that a column is never converted whole
 
 
 class Holding(NamedTuple):
-    """How a column gets to the device: whole and as it stands, whole as a copy, or a burst's rows at a time."""
+    """How a column gets to the device.
 
-    way: Literal["borrowed", "copied", "streamed"]
+    borrowed: on the CPU, whole and as it stands.
+    copied: whole, into a small buffer that stays with the plans.
+    indirect: on a GPU, whole, behind a pointer, so that any other data of its form shares the plans. It is
+        copied there unless it lies there, and is let go afterwards.
+    streamed: a burst's rows at a time.
+    """
+
+    way: Literal["borrowed", "copied", "indirect", "streamed"]
     form: Form
-    capacity: int = 0  # in rows
+    capacity: int = 1  # in rows, where the plans depend on it
     address: int = 0
 
     @classmethod
@@ -48,17 +57,13 @@ class Holding(NamedTuple):
         """`is_small` is about the whole data set: once one column ties a plan to this data, a copy saves nothing."""
         array, form, rows = column.array, column.form, len(column)
         if form.gpu:
-            return cls("borrowed", form, rows, array.address)
+            return cls("indirect", form)
         is_readable = array.dtype == form.row.dtype and array.flags.c_contiguous and array.flags.aligned
         if device == "cpu" and is_readable and not is_small:
             return cls("borrowed", form, rows, array.ctypes.data)
         if rows * form.row.nbytes <= min(SMALL_BYTES, room):
             return cls("copied", form, 1 << (rows - 1).bit_length())  # so that a growing data set keeps its plans
-        return cls("copied", form, rows) if rows * form.row.nbytes <= room else cls("streamed", form)
-
-    @property
-    def keeps_much(self) -> bool:
-        return bool(self.form.gpu) or (self.way == "copied" and self.capacity * self.form.row.nbytes > 2 * SMALL_BYTES)
+        return cls("indirect" if rows * form.row.nbytes <= room else "streamed", form)
 
 
 @contextmanager
@@ -70,9 +75,8 @@ def feeding(state: State, shelf: Shelf, examples: Examples[Column]) -> Iterator[
     feed = shelf.take(holdings, lambda: Feed(state, holdings))
     feed.load(examples.flat)
     yield feed
-    feed.columns = []
-    if not any(holding.keeps_much for holding in holdings.flat):
-        shelf.put_back(holdings, feed)
+    feed.unload()
+    shelf.put_back(holdings, feed)
 
 
 class Feed:
@@ -82,11 +86,23 @@ class Feed:
         self.state, self.holdings = state, holdings
         self.columns: list[Column] = []
         self.resident: dict[int, Variable] = {}  # by the column's position
+        self._uploaded: list[Array] = []
         self._loops = Shelf(kinds=6)
         for position, holding in enumerate(holdings.flat):
             spec = holding.form.arriving.with_shape((holding.capacity, *holding.form.row.shape))
             if holding.way != "streamed":
                 self.resident[position] = self.variable(spec) if holding.way == "copied" else Variable("data", spec)
+            if holding.way == "indirect":
+                self._native.borrow(self.resident[position], state.entry, self._gpu.indirect(spec.nbytes))
+
+    @property
+    def _native(self) -> NativeEngine:
+        assert isinstance(self.state.engine, NativeEngine)
+        return self.state.engine
+
+    @property
+    def _gpu(self) -> Any:
+        return open_device(self.state.entry)
 
     def variable(self, spec: Spec) -> Variable:
         variable = Variable("data", spec)
@@ -94,16 +110,27 @@ class Feed:
         return variable
 
     def load(self, columns: list[Column]) -> None:
-        self.columns, engine = columns, self.state.engine
+        self.columns = columns
         for position, variable in self.resident.items():
-            column, holding = columns[position], self.holdings.flat[position]
-            if holding.way == "copied":
-                for rows in column.chunks(2**22):
-                    engine.write(variable, column.take(rows), rows.start)
-                continue
-            assert isinstance(engine, NativeEngine)
-            array = column.array if column.gpu else _unowned(column.array)
-            engine.borrow(variable, self.state.entry, array.reshape(variable.spec.shape))
+            column, way = columns[position], self.holdings.flat[position].way
+            if way == "borrowed":
+                self._native.borrow(variable, "cpu", _unowned(column.array))
+            elif way == "indirect":
+                array = column.array if column.gpu else self._upload(column)
+                self._gpu.redirect(self._native.storage[variable].memory, array)
+            else:
+                for rows in column.chunks(COPIED_ELEMENTS):
+                    self.state.engine.write(variable, column.take(rows), rows.start)
+
+    def unload(self) -> None:
+        self.columns, self._uploaded = [], []
+
+    def _upload(self, column: Column) -> Array:
+        array = self._gpu.empty((len(column), *column.row.shape), column.row.dtype)
+        for rows in column.chunks(COPIED_ELEMENTS):
+            self._gpu.write(array[rows], column.take(rows))
+        self._uploaded.append(array)
+        return array
 
     def run(
         self,

@@ -57,7 +57,8 @@ class Model:
             several outputs takes lists for this, for `loss_weights` and for `metrics`.
         optimizer: it is copied. None means `Adam()`.
         metrics: names, ones from `nnjit.metrics`, or functions of NumPy arrays `(prediction, target)`.
-        device: "cpu", "cuda", "cuda:N", "auto" or "reference", for the layers that name none.
+        device: "cpu", "cuda", "cuda:N", "auto" or "reference", for the layers that name none. "auto" puts each
+            layer where it is estimated to be fastest, at a batch of 32.
         input_dtype: for inputs that are integers or booleans.
         precision: "full", or "tf32" or "bf16" for a GPU's tensor cores.
         threads: on the CPU. The default is every core that the process may use.
@@ -97,9 +98,8 @@ class Model:
         with fork_delayed():  # the first model imports much
             network, initializers = building.traced(net, input_shape, input_dtype, dtype)
             objective, seed = Objective.of(network, loss, loss_weights, metrics), building.checked_seed(seed)
-            runtime = Runtime(
-                State(network, device, checked_settings(threads, precision), seed), own_optimizer(optimizer)
-            )
+            state = State(network, device, checked_settings(threads, precision), seed, trains=objective is not None)
+            runtime = Runtime(state, own_optimizer(optimizer))
             for name, variable in network.weights.items():
                 runtime.state.write({name: initial_value(variable, initializers[name], seed)})
         self._begin(runtime, objective, device, threads, seed, 0, ())
@@ -368,7 +368,7 @@ class Model:
         return reports.summary(self._runtime.state)
 
     def explain(self, *, batch_size: int = 32) -> str:
-        """The kernels of a step and those passed over, its fusions and transfers, and its memory."""
+        """The kernels of a step and those passed over, its fusions, transfers and memory, and what "auto" estimates."""
         with self._changing:
             return reports.explain(self._runtime, self._objective, whole_number("batch_size", batch_size))
 

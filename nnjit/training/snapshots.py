@@ -37,7 +37,8 @@ def take(runtime: Runtime, checker: Checker, threads: int | None, seed: int, epo
 
 
 def revive(snapshot: Snapshot, device: str) -> Runtime:
-    state = State(snapshot.network, device, checked_settings(snapshot.threads, snapshot.precision), snapshot.seed)
+    settings = checked_settings(snapshot.threads, snapshot.precision)
+    state = State(snapshot.network, device, settings, snapshot.seed, trains=snapshot.objective is not None)
     state.write(snapshot.weights)
     state.engine.write(state.step, np.asarray(snapshot.step))
     state.frozen = frozenset(snapshot.frozen)

@@ -9,10 +9,12 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Settings
+from nnjit.backends.registry import needs_kernel
 from nnjit.compiler import new_engine
-from nnjit.compiler.place import Location, needs_kernel
+from nnjit.compiler.engine import NativeEngine
+from nnjit.compiler.place import Location
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Graph, Spec, Value, Variable, placeholder
+from nnjit.graph import Graph, Spec, Variable, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
 from nnjit.nn.module import is_within
@@ -20,6 +22,7 @@ from nnjit.nn.network import Network
 from nnjit.options import as_paths, listed, unknown
 from nnjit.training.arrays import host_array
 
+USUAL_BATCH = 32  # what "auto" chooses for, since the weights are placed before any batch is known
 PASSING_BYTES = 16  # for each element of the weight that is being made: it is drawn in float64, and then converted
 
 
@@ -32,10 +35,13 @@ def host_bytes(variables: Iterable[tuple[Variable, Location]]) -> int:
 
 
 class State:
-    """Making one places the net and allocates its weights. They must be written before anything runs."""
+    """Making one places the net and allocates its weights. They must be written before anything runs.
 
-    def __init__(self, network: Network, device: str, settings: Settings, seed: int) -> None:
-        self.network, self.engine = network, new_engine(device, settings)
+    "auto" chooses for training steps if the model `trains`, and otherwise for inference.
+    """
+
+    def __init__(self, network: Network, device: str, settings: Settings, seed: int, trains: bool) -> None:
+        self.network, self.engine, self.trains = network, new_engine(device, settings), trains
         self.step, self.seed, self.healthy = (
             Variable(name, Spec((), np.int64)) for name in ("step", "seed", "healthy")
         )
@@ -44,10 +50,9 @@ class State:
         values = (value for node in network.graph.all_nodes() if not node.op.graphs for value in node.outputs)
         computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Variable))
         host_memory.require(max(computed), "For a single sample, this net's largest value")
-        inputs = self.placeholders(batch=2)
-        with tracing() as trace:
-            activations = network.apply(inputs, self.mode(training=False)).activations
-        self.placed = self.engine.place(Graph(inputs, activations, trace.effects))
+        if isinstance(self.engine, NativeEngine) and (placer := self.engine.placer).has_choice(network.graph):
+            placer.kept = placer.choose(self.forward_graph(USUAL_BATCH), trains)
+        self.placed = self.engine.place(self.forward_graph(2, every_layer=True))
         self.home = self.placed.outputs[0].node.device  # of the counters
         self.entry = next((node.device for node in self.placed.nodes if needs_kernel(node)), self.home)  # of data sets
         locations = {
@@ -63,8 +68,12 @@ class State:
         for counter, start in (self.step, 0), (self.seed, seed), (self.healthy, 1):
             self.engine.create(counter, Location(self.home, ()), start)
 
-    def placeholders(self, batch: int) -> list[Value]:
-        return [placeholder(value.spec.with_batch(batch)) for value in self.network.graph.inputs]
+    def forward_graph(self, batch: int, every_layer: bool = False) -> Graph:
+        """Inference on one batch. It gives the net's outputs, and with `every_layer` those of its layers too."""
+        inputs = [placeholder(value.spec.with_batch(batch)) for value in self.network.graph.inputs]
+        with tracing() as trace:
+            forward = self.network.apply(inputs, self.mode(training=False))
+        return Graph(inputs, forward.activations if every_layer else forward.outputs, trace.effects)
 
     def mode(self, training: bool) -> Mode:
         return Mode(training, self.seed, self.step, self.frozen)

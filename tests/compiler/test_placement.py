@@ -61,13 +61,13 @@ def test_a_split_net_equals_one_on_the_cpu(cuda, body, head, transfers):
 def test_auto_prefers_a_gpu(cuda):
     engine = new_engine("auto", Settings())
     assert devices_of(engine.place(graph_of(net(None, "cpu")))) == {("body", "cuda"), ("head", "cpu")}
-    assert not engine.placer.fallbacks
+    assert not engine.placer.notes
 
 
 def test_auto_falls_back_and_says_why(no_gpu):
     engine = new_engine("auto", Settings())
     assert devices_of(engine.place(graph_of(net(None, "auto")))) == {("body", "cpu"), ("head", "cpu")}
-    [reason] = engine.placer.fallbacks
+    [reason] = engine.placer.notes
     assert "Install the driver" in reason
 
 
@@ -98,7 +98,7 @@ def test_an_op_with_no_gpu_kernel(cuda, request):
     request.addfinalizer(lambda: CHAINS.pop((Homebody, "cpu")))
     graph, engine = graph_of(Homebody(), [(2,)]), new_engine("auto", Settings())
     assert devices_of(engine.place(graph)) == {("", "cpu")}
-    assert list(engine.placer.fallbacks) == ["homebody is on the CPU: no cuda kernel is registered for Homebody"]
+    assert list(engine.placer.notes) == ["homebody is on the CPU: no cuda kernel is registered for Homebody"]
     with pytest.raises(nj.DeviceError, match="homebody cannot run on cuda: no cuda kernel"):
         new_engine(cuda, Settings()).place(graph)
 

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from numba.cuda.cudadrv import nvrtc, nvvm
+
 from nnjit.backends.cuda import compile
 from nnjit.backends.fingerprint import fingerprint
 
@@ -62,9 +64,16 @@ def check(record, capability, *, tensor_cores=False, allow_float64=False):
     return built
 
 
+def to_ptx(kernel, signature, capability):
+    """What the back end gets from NVVM, but from LLVM IR that is kept, and shared by all architectures."""
+    options, modules = kernel.targetoptions, instrument.lowered(kernel, signature).modules
+    arch = nvrtc.get_arch_option(*capability)
+    ptx = nvvm.compile_ir(modules, arch=arch, fastmath=options["fastmath"], opt=3 if options["opt"] else 0)
+    return ptx.decode().strip("\0").strip()
+
+
 def _build(record, capability):
-    lowered = instrument.lowered(record.kernel, record.signature)
-    ptx = compile.to_ptx(record.kernel, lowered, capability).decode()
+    ptx = to_ptx(record.kernel, record.signature, capability)
     limit = record.kernel.targetoptions.get("max_registers")
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")

@@ -92,7 +92,7 @@ def cuDriverGetVersion(version: IntOut):
 
 @entry_point
 def cuDeviceGetCount(count: IntOut):
-    count[0] = machine.DEVICE_COUNT
+    count[0] = settings.visible_devices
 
 
 @entry_point
@@ -120,6 +120,7 @@ def cuDeviceGetAttribute(value: IntOut, attribute: c_int, device: c_int):
         "COMPUTE_CAPABILITY_MINOR": settings.compute_capability[1],
         "MULTIPROCESSOR_COUNT": settings.multiprocessors,
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": settings.shared_bytes,
+        "MEMORY_POOLS_SUPPORTED": 0,
     }
     if name not in known:
         raise Refusal("NOT_SUPPORTED", f"the stand-in driver has no attribute {name}")
@@ -128,6 +129,7 @@ def cuDeviceGetAttribute(value: IntOut, attribute: c_int, device: c_int):
 
 @entry_point
 def cuDevicePrimaryCtxRetain(context: WordOut, device: c_int):
+    counters["contexts"] += 1
     context[0] = FIRST_CONTEXT + device
 
 
@@ -339,9 +341,37 @@ def cuLaunchKernel(
     parameters: POINTER(c_void_p),
 ):
     grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+    if _find(function, Function).code.kernel.is_cooperative:
+        raise Refusal("LAUNCH_FAILED", "a kernel that synchronises its grid needs a cooperative launch")
+    _launch(function, grid, block, shared, stream, parameters)
+
+
+@entry_point
+def cuLaunchCooperativeKernel(
+    function: Handle,
+    grid_x: c_uint,
+    grid_y: c_uint,
+    grid_z: c_uint,
+    block_x: c_uint,
+    block_y: c_uint,
+    block_z: c_uint,
+    shared: c_uint,
+    stream: Handle,
+    parameters: POINTER(c_void_p),
+):
+    _launch(function, (grid_x, grid_y, grid_z), (block_x, block_y, block_z), shared, stream, parameters)
+
+
+def _launch(function, grid, block, shared, stream, parameters):
     work = _find(function, Function).launch(grid, block, shared, parameters)
     counters["launches"] += 1
     _find(stream, Stream).submit(work, at_once=True)
+
+
+@entry_point
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: IntOut, function: Handle, threads: c_int, shared: c_size_t):
+    _find(function, Function)
+    blocks[0] = machine.RESIDENT_THREADS // threads
 
 
 # Graphs.

@@ -4,12 +4,15 @@ import ctypes
 import pickle
 import re
 from dataclasses import dataclass
+from unittest import mock
 
 import llvmlite.binding as llvm
+from numba import _helperlib
+from numba.cuda.cudadrv import nvvm
 
 from nnjit.backends import cache
 from nnjit.backends.cuda import compile
-from nnjit.backends.cuda.toolkit import nvvm, types
+from nnjit.backends.cuda.toolkit import types
 from nnjit.backends.fingerprint import fingerprint
 
 from . import instrument, retarget
@@ -36,6 +39,7 @@ class HostKernel:
     dynamic_offset: int
     max_threads: int
     needs_ampere: bool
+    is_cooperative: bool
 
 
 class Launch(ctypes.Structure):
@@ -61,8 +65,19 @@ def image(kernel, signature, capability):
     host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     builders = source_hash("instrument.py", "retarget.py", "emulator.py")
     key = fingerprint(compile.identity(kernel, signature), compile.tool_versions(), host, builders)
-    content = cache.cached(f"rig-{key}", lambda: pickle.dumps(vars(_build(kernel, signature))))
-    return compile.Image(pickle.loads(content)["entry"], MAGIC + len(content).to_bytes(8, "little") + content)
+    if content := cache.load(f"rig-{key}"):
+        return compile.Image(pickle.loads(content)["entry"], _framed(content))
+    with cache.compiling():
+        lowered = instrument.lowered(kernel, signature)
+        content = pickle.dumps(vars(_build(kernel, signature, lowered)))
+    if lowered.dependencies:  # it must link for a card too
+        return compile.real_image(kernel, signature, capability)._replace(entry=lowered.entry, code=_framed(content))
+    cache.store(f"rig-{key}", content)
+    return compile.Image(lowered.entry, _framed(content))
+
+
+def _framed(content):
+    return MAGIC + len(content).to_bytes(8, "little") + content
 
 
 class LoadedKernel:
@@ -93,13 +108,14 @@ class LoadedKernel:
             )
 
 
-def _build(kernel, signature):
-    entry, texts = instrument.lowered(kernel, signature)
+def _build(kernel, signature, lowered):
+    entry, texts = lowered.entry, lowered.modules
     host = retarget.Retargeted(texts)
     # This supplies the atomics that Numba writes as loops.
-    module, *others = [llvm.parse_assembly(nvvm.llvm_replace(text)) for text in host.modules]
+    context = _context_with_opaque_pointers()
+    module, *others = [llvm.parse_assembly(nvvm.llvm_replace(text), context) for text in host.modules]
     kinds = [str(parameter.type) for parameter in module.get_function(entry).arguments]
-    for other in [*others, llvm.parse_assembly(_entry_point(entry, kinds))]:
+    for other in [*others, llvm.parse_assembly(_entry_point(entry, kinds), context)]:
         module.link_in(other)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != "emu_entry":
@@ -126,7 +142,14 @@ def _build(kernel, signature):
         dynamic_offset=host.dynamic_offset,
         max_threads=int(launch_bound[1]) if launch_bound else 1024,
         needs_ampere=host.needs_ampere,
+        is_cooperative=lowered.is_cooperative,
     )
+
+
+def _context_with_opaque_pointers():
+    """The rewritten IR says `ptr`, which llvmlite 0.44 reads only in a context that asks for it."""
+    with mock.patch.object(llvm.context, "opaque_pointers_enabled", True, create=True):
+        return llvm.create_context()
 
 
 def _entry_point(entry, kinds):
@@ -155,6 +178,8 @@ def _find_arrays(signature):
 
 def _host_address(name):
     """A function of libdevice that the runtime does not define is the C library's of the same name."""
+    if name == "numba_attempt_nocopy_reshape":  # the CPU's Numba has a twin of what numba-cuda links
+        return _helperlib.c_helpers["attempt_nocopy_reshape"]
     for candidate in name, re.sub("^__nv_(fast_)?", "", name):
         if hasattr(runtime(), candidate):
             return ctypes.cast(getattr(runtime(), candidate), ctypes.c_void_p).value

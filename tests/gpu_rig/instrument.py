@@ -6,6 +6,7 @@ and they are deleted on the way to NVVM. So a kernel is lowered once for both ga
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.cuda import cgutils, lowering, target
@@ -22,9 +23,20 @@ ANY_CAPABILITY = (8, 0)  # the IR is the same for every card that nnjit supports
 CHECK_LINE = re.compile(r'(?m)^.* @"check\.(?:index|allocated) at .*\n?')
 
 
+class Lowered(NamedTuple):
+    entry: str  # the kernel's symbol
+    modules: list[str]  # LLVM IR: the kernel's, then that of each device function
+    is_cooperative: bool
+    dependencies: tuple
+
+
 def lowered(kernel, signature):
+    def build():
+        library = compile.lower(kernel, signature, ANY_CAPABILITY)
+        return library._entry_name, library.llvm_strs, library.use_cooperative, compile.dependencies(library)
+
     key = fingerprint(compile.identity(kernel, signature), compile.tool_versions(), source_hash("instrument.py"))
-    return kept(key, lambda: compile.lower(kernel, signature, ANY_CAPABILITY))
+    return Lowered(*kept(key, build, unless=lambda built: Lowered(*built).dependencies))
 
 
 def install():

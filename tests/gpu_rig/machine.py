@@ -14,6 +14,7 @@ SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (8, 7): 163 << 10, (9, 0): 
 SHARED_BYTES_ELSEWHERE = 99 << 10
 SHARED_BYTES_UNASKED = 48 << 10
 MAX_PARAMETER_BYTES = 4096
+RESIDENT_THREADS = 2048  # on a multiprocessor
 
 
 class Refusal(Exception):
@@ -27,6 +28,7 @@ class Settings:
     memory_limit: int = 4 << 30  # bytes on each device
     reverse_threads: bool = False
     driver_version: int = 13000
+    visible_devices: int = DEVICE_COUNT
 
     @property
     def shared_bytes(self):

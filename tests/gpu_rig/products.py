@@ -21,17 +21,15 @@ def source_hash(*names):
     return fingerprint([Path(__file__).with_name(name).read_text() for name in names])
 
 
-def kept(key, build):
+def kept(key, build, unless=lambda built: False):
     """What `build` returns, from disk if possible. It is left out of the cache's count of kernels."""
-    built = []
-
-    def pickled():
-        built.append(True)
-        return zlib.compress(pickle.dumps(build()), level=1)
-
-    content = cache.cached(f"rig-{key}", pickled)
-    cache.statistics["compiled" if built else "loaded"] -= 1
-    return pickle.loads(zlib.decompress(content))
+    if content := cache.load(f"rig-{key}"):
+        cache.statistics["loaded"] -= 1
+        return pickle.loads(zlib.decompress(content))
+    built = build()
+    if not unless(built):
+        cache.store(f"rig-{key}", zlib.compress(pickle.dumps(built), level=1))
+    return built
 
 
 @functools.cache

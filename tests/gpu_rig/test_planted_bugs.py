@@ -202,12 +202,18 @@ def test_the_gate_sees_the_code_that_users_get():
         "def kernel(y):\n"
         "    for i in range(cuda.grid(1), y.size, 7):\n"
         "        y[i] += y[i // 2]\n"
-        "lowered = compile.lower(kernel, (float32[::1],), (8, 0))\n"
-        "print('check.index' in lowered.modules[0], compile.to_ptx(kernel, lowered, (8, 0)).decode())"
+        "arguments = kernel, (float32[::1],), (8, 0)\n"
     )
-    with_rig, without = (gpu_rig.run_python(source, rig=rig).partition(" ") for rig in (True, False))
-    assert (with_rig[0], without[0]) == ("True", "False")
-    assert with_rig[2] == without[2]
+    gate = (
+        "from tests.gpu_rig import compile_gate, instrument\n"
+        "print('check.index' in instrument.lowered(*arguments[:2]).modules[0], compile_gate.to_ptx(*arguments))"
+    )
+    users = (
+        "library = compile.lower(*arguments); print('check.index' in library.llvm_strs[0], library.get_asm_str((8, 0)))"
+    )
+    with_rig, without = gpu_rig.run_python(source + gate), gpu_rig.run_python(source + users, rig=False)
+    assert (with_rig.split()[0], without.split()[0]) == ("True", "False")
+    assert with_rig.partition(" ")[2] == without.partition(" ")[2]
 
 
 # The stand-in driver.

@@ -3,14 +3,11 @@
 import functools
 import importlib.metadata
 
-WHEELS = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+WHEELS = {"ptxas": ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"), "nvdisasm": ("nvidia-cuda-nvdisasm",)}
 
 
 @functools.cache
 def wheel_tool(name):
     """The tool's path, or None."""
-    try:
-        files = importlib.metadata.files(WHEELS[name]) or ()
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    return next((file.locate() for file in files if file.name == name), None)
+    wheels = (wheel for package in WHEELS[name] for wheel in importlib.metadata.distributions(name=package))
+    return next((file.locate() for wheel in wheels for file in wheel.files or () if file.name == name), None)

@@ -6,10 +6,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnjit.backends import host_memory
-from nnjit.backends.cpu.program import CpuProgram
-from nnjit.backends.device import Device, Settings
+from nnjit.backends.cpu import host
+from nnjit.backends.cpu.program import BYTES_PER_NANOSECOND, SMALLEST_SHARD, CpuProgram
+from nnjit.backends.device import Device, Settings, Work
 
 __all__ = ["open_device"]
+
+CALL_NANOSECONDS = 100
+LANE_FLOPS_PER_NANOSECOND = 9  # two fused multiply-adds a cycle, at three quarters of a 3 GHz core's peak
+SCALING = 0.75  # n threads are n ** SCALING times as fast as one
 
 
 class CpuDevice(Device):
@@ -29,6 +34,12 @@ class CpuDevice(Device):
 
     def program(self, settings: Settings) -> CpuProgram:
         return CpuProgram(self, settings)
+
+    def estimate(self, work: Work, settings: Settings) -> float:
+        rate = LANE_FLOPS_PER_NANOSECOND * host.lanes(work.dtype)
+        alone = max(work.flops / rate, work.nbytes / BYTES_PER_NANOSECOND)
+        threads = min(max(alone // SMALLEST_SHARD, 1), settings.threads)
+        return 1e-9 * (CALL_NANOSECONDS + alone / threads**SCALING)
 
 
 _device = CpuDevice()

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nnjit.errors import DeviceError
 
@@ -19,64 +16,88 @@ if TYPE_CHECKING:
 __all__ = ["device_count", "open_device"]
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-HOW_TO_INSTALL = 'run `pip install ".[cuda]"` in the nnjit checkout, or `pip install "numba-cuda[cu13]"`'
+NOT_INITIALIZED, NO_DEVICE = 3, 100  # statuses of the driver
+FORKED = (
+    "CUDA was initialised before this process was forked, so it cannot be used here. Start processes with "
+    'multiprocessing.get_context("spawn"), or use device="cpu".'
+)
 
-_devices: dict[int, CudaDevice] = {}
+_devices: dict[int, CudaDevice | DeviceError] = {}  # a failure is kept too: it is slow to find, and lasts
 _opening = threading.Lock()
 
 
+class Driver(NamedTuple):
+    gpus: int
+    major: int  # the newest release of CUDA that it runs
+
+
 def open_device(index: int = 0) -> CudaDevice:
-    """The one object for GPU `index`. If it cannot be used, a `DeviceError` says what is missing."""
+    """The one object for GPU `index`. If it cannot be used, a `DeviceError` says why."""
     with _opening:
         if index not in _devices:
-            _devices[index] = _open(index)
-    _devices[index].context.check_process()
-    return _devices[index]
+            driver = _started_driver()
+            if not 0 <= index < driver.gpus:
+                hint = (
+                    "NUMBA_ENABLE_CUDASIM is set."
+                    if _is_simulated()
+                    else "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+                )
+                raise DeviceError(f"There is no cuda:{index}: the driver sees {driver.gpus} GPUs. {hint}")
+            try:
+                _devices[index] = _open(index, driver)
+            except DeviceError as error:
+                _devices[index] = error
+    if isinstance(device := _devices[index], DeviceError):
+        raise DeviceError(*device.args) from device.__cause__
+    device.context.check_process()
+    return device
 
 
 def device_count() -> int:
-    """It opens none of them, since an open GPU holds memory. Raises as `open_device` does."""
-    with _importing() as is_simulated:
-        if is_simulated:
-            return 1
-        from nnjit.backends.cuda.driver import count_devices
-
-        return count_devices()
+    """How many GPUs the driver sees, whatever packages are installed. Raises `DeviceError` if it will not say."""
+    return _started_driver().gpus
 
 
-def _open(index: int) -> CudaDevice:
-    with _importing() as is_simulated:
-        from nnjit.backends.cuda.device import CudaDevice
+def _open(index: int, driver: Driver) -> CudaDevice:
+    from nnjit.backends.cuda.stack import Proof
 
-        if is_simulated:
-            from nnjit.backends.cuda.simulator import SimulatedContext
+    proof = Proof(driver.major)
+    proof.imports()
+    from nnjit.backends.cuda.device import CudaDevice
 
-            return CudaDevice(SimulatedContext(index))
-        from nnjit.backends.cuda.driver import DriverContext
+    if _is_simulated():
+        from nnjit.backends.cuda.simulator import SimulatedContext
 
-        return CudaDevice(DriverContext(index))
+        return CudaDevice(SimulatedContext())
+    return CudaDevice(proof.context(index))
 
 
-@contextmanager
-def _importing() -> Iterator[bool]:
-    """For a block that loads numba-cuda. Gives whether Numba's simulator stands in for the driver."""
+def _started_driver() -> Driver:
+    """It goes through ctypes, since NVIDIA's bindings may be missing or broken."""
+    if _is_simulated():
+        return Driver(gpus=1, major=13)
+    try:
+        library = ctypes.CDLL(DRIVER_LIBRARY)
+        status = library.cuInit(0)
+    except (OSError, AttributeError) as error:
+        raise DeviceError(
+            f"CUDA needs NVIDIA's driver, and {DRIVER_LIBRARY} could not be loaded. "
+            'Install the driver if this machine has an NVIDIA GPU, or use device="cpu".'
+        ) from error
+    if status == NOT_INITIALIZED:
+        raise DeviceError(FORKED)
+    if status not in (0, NO_DEVICE):
+        raise DeviceError(f"NVIDIA's driver would not start (CUDA error {status}). See whether `nvidia-smi` works.")
+    count, version = ctypes.c_int(), ctypes.c_int()
+    library.cuDeviceGetCount(ctypes.byref(count))
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return Driver(count.value, version.value // 1000)
+
+
+def _is_simulated() -> bool:
     from numba import config
 
-    # Every machine without a GPU comes this way, so look for the driver before the slow imports.
-    if not config.ENABLE_CUDASIM:
-        try:
-            ctypes.CDLL(DRIVER_LIBRARY)
-        except OSError as error:
-            raise DeviceError(
-                f"CUDA needs NVIDIA's driver, and {DRIVER_LIBRARY} could not be loaded. "
-                'Install the driver if this machine has an NVIDIA GPU, or use device="cpu".'
-            ) from error
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise DeviceError(f"CUDA needs numba-cuda, which is not installed: {HOW_TO_INSTALL}.")
-    try:
-        yield bool(config.ENABLE_CUDASIM)
-    except ImportError as error:
-        raise DeviceError(f"numba-cuda could not be imported ({error}): {HOW_TO_INSTALL}.") from error
+    return bool(config.ENABLE_CUDASIM)
 
 
 def _reset_lock() -> None:

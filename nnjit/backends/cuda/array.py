@@ -24,6 +24,16 @@ class Memory:
     stream: int | None  # where work on it is queued
 
 
+@dataclass(eq=False)
+class IndirectMemory(Memory):
+    """It stands for whatever memory `pointer` names when a kernel runs, so a recorded program can be given new data.
+
+    Its own address is 0. Only a kernel that follows the pointer can read it.
+    """
+
+    pointer: DeviceArray  # its address and its number of elements, as int64
+
+
 def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnjit.backends.cuda.array import DeviceArray, contiguous_strides
+from nnjit.backends.cuda.array import DeviceArray, IndirectMemory, contiguous_strides
 from nnjit.backends.cuda.context import Capability, Context
 from nnjit.backends.cuda.program import CudaProgram
-from nnjit.backends.device import Device, Settings
+from nnjit.backends.device import Device, Settings, Work
 from nnjit.errors import DataError, DeviceError, ShapeError
+
+# From data sheets. No card has timed these kernels yet.
+LAUNCH_SECONDS = 3e-6  # of a kernel with little to do, within a graph
+MULTIPROCESSOR_FLOPS = 100e9  # half the float32 peak of a T4's, and a fifth of an H100's
+MULTIPROCESSOR_BYTES_PER_SECOND = 6e9  # most of a T4's share of its memory's bandwidth
+FLOAT64_SLOWDOWN, DATA_CENTRE_FLOAT64_SLOWDOWN = 32, 8  # the A100, H100 and B200 have many float64 units
+SIMULATOR_SLOWDOWN = 1e6
 
 
 class CudaDevice(Device):
@@ -67,6 +74,17 @@ class CudaDevice(Device):
         memory = self.context.borrow(foreign, interface["data"][0], interface.get("stream"))
         return DeviceArray(memory, memory.address, shape, strides, dtype)
 
+    def indirect(self, nbytes: int) -> DeviceArray:
+        """A stand-in for the bytes of whichever array `redirect` last gave it. Its own length is only nominal."""
+        memory = IndirectMemory(0, self.index, None, self.empty((2,), np.int64))
+        return DeviceArray(memory, 0, (nbytes,), (1,), np.dtype(np.uint8))
+
+    def redirect(self, indirect: DeviceArray, array: DeviceArray) -> None:
+        """`array` is C-contiguous. The caller keeps it alive for as long as kernels read it."""
+        assert isinstance(indirect.owner, IndirectMemory)
+        self.check_resident(array)
+        self.write(indirect.owner.pointer, np.array([array.address, array.size]))
+
     def write(self, target: DeviceArray, source: np.ndarray | DeviceArray) -> None:
         if isinstance(source, DeviceArray):
             self.copy(target, source)
@@ -98,6 +116,17 @@ class CudaDevice(Device):
 
     def program(self, settings: Settings) -> CudaProgram:
         return CudaProgram(self, settings)
+
+    def estimate(self, work: Work, settings: Settings) -> float:
+        flops = work.flops * (self._float64_slowdown if work.dtype == np.float64 else 1)
+        alone = max(flops / MULTIPROCESSOR_FLOPS, work.nbytes / MULTIPROCESSOR_BYTES_PER_SECOND)
+        return (LAUNCH_SECONDS + alone / self.multiprocessors) * (SIMULATOR_SLOWDOWN if self.simulated else 1)
+
+    @property
+    def _float64_slowdown(self) -> int:
+        return (
+            DATA_CENTRE_FLOAT64_SLOWDOWN if self.compute_capability in ((8, 0), (9, 0), (10, 0)) else FLOAT64_SLOWDOWN
+        )
 
     def check_resident(self, array: DeviceArray) -> None:
         if array.owner.device_index != self.index:

@@ -17,19 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
-from nnjit.backends.cuda import HOW_TO_INSTALL, compile
+from nnjit.backends.cuda import FORKED, compile
 from nnjit.backends.cuda.arguments import numba_type, pack
 from nnjit.backends.cuda.array import Memory
-from nnjit.backends.cuda.context import Capability, Context, Launch
+from nnjit.backends.cuda.context import Capability, Context, Kernel, Launch
 from nnjit.errors import DeviceError
 
 OLDEST_CAPABILITY = (7, 5)
 STAGING_BUFFERS = 4
 STAGING_BYTES = 4 << 20
-FORKED = (
-    "CUDA was initialised before this process was forked, so it cannot be used here. Start processes with "
-    'multiprocessing.get_context("spawn"), or use device="cpu".'
-)
 
 
 def call(function: Any, *args: Any) -> Any:
@@ -51,6 +47,8 @@ class Function(NamedTuple):
     handle: Any
     max_threads: int
     max_dynamic_shared: int
+    is_cooperative: bool
+    keeps_alive: object  # the arrays whose addresses are in its code
 
 
 class PackedLaunch(NamedTuple):
@@ -68,12 +66,14 @@ class Staging(NamedTuple):
 
 
 class DriverContext(Context):
-    """The GPU's primary context, which PyTorch, CuPy and Numba share, and a stream of our own."""
+    """The GPU's primary context, which PyTorch, CuPy and Numba share, and a stream of our own.
+
+    Both are made at their first use. A context takes hundreds of megabytes, and "auto" may only look at the GPU.
+    """
 
     simulated = False
 
     def __init__(self, index: int) -> None:
-        _start_driver(index)
         self.index = index
         self._process = os.getpid()
         self._device = call(cu.cuDeviceGet, index)
@@ -86,15 +86,11 @@ class DriverContext(Context):
                 )
                 + 'Use a newer card, or device="cpu".'
             )
-        self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
-        with self._current():
-            # This stream keeps in order with the default one, on which other libraries leave their results.
-            self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_DEFAULT)
-            self._capture_stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._functions: dict[tuple[str, str], Function] = {}
+        self._context: Any = None
+        self._functions: dict[tuple[Kernel | str, str], Function] = {}
         self._staging: collections.deque[Staging] = collections.deque()
         self._releases: collections.deque[Callable[[], object]] = collections.deque()
-        self._lock = threading.Lock()
+        self._lock, self._starting = threading.Lock(), threading.Lock()
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
@@ -161,12 +157,12 @@ class DriverContext(Context):
 
     def prepare(self, launch: Launch) -> PackedLaunch:
         function = self._function(launch)
-        for what, asked, limit in (
-            ("threads in a block", math.prod(launch.block), function.max_threads),
-            ("bytes of dynamic shared memory", launch.shared, function.max_dynamic_shared),
-        ):
-            if asked > limit:
-                raise DeviceError(f"Cannot launch {launch.kernel.__name__} with {asked} {what}: its limit is {limit}.")
+        _require(launch, math.prod(launch.block), "threads in a block", function.max_threads)
+        _require(launch, launch.shared, "bytes of dynamic shared memory", function.max_dynamic_shared)
+        if function.is_cooperative:
+            _require(
+                launch, math.prod(launch.grid), "blocks that wait for each other", self._resident(function, launch)
+            )
         words = pack(launch.args)
         pointers = words.ctypes.data + words.itemsize * np.arange(words.size, dtype=np.uintp)
         return PackedLaunch(function, launch, words, pointers)
@@ -196,7 +192,10 @@ class DriverContext(Context):
         try:
             for function, launch, _, pointers in prepared:
                 shape = (*launch.grid, *launch.block, launch.shared)
-                call(cu.cuLaunchKernel, function.handle, *shape, stream, pointers.ctypes.data, 0)
+                if function.is_cooperative:
+                    call(cu.cuLaunchCooperativeKernel, function.handle, *shape, stream, pointers.ctypes.data)
+                else:
+                    call(cu.cuLaunchKernel, function.handle, *shape, stream, pointers.ctypes.data, 0)
         except BaseException:
             status, graph = cu.cuStreamEndCapture(stream)
             if status == cu.CUresult.CUDA_SUCCESS:
@@ -206,13 +205,15 @@ class DriverContext(Context):
 
     def _function(self, launch: Launch) -> Function:
         signature = tuple(map(numba_type, launch.args))
-        key = compile.identity(launch.kernel, signature)
-        if key not in self._functions:
-            with self._current():  # Numba asks the current context what to compile device functions for
-                image = compile.image(launch.kernel, signature, self.compute_capability())
-            with self._exclusive():
-                self._functions[key] = self._load(image)
-        return self._functions[key]
+        identity = compile.identity(launch.kernel, signature)
+        own_key = launch.kernel, identity[1]  # for one with dependencies, in which equal kernels may differ
+        if function := self._functions.get(identity) or self._functions.get(own_key):
+            return function
+        with self._current():  # Numba asks the current context what to compile device functions for
+            image = compile.image(launch.kernel, signature, self.compute_capability())
+        with self._exclusive():
+            function = self._functions[own_key if image.dependencies else identity] = self._load(image)
+        return function
 
     def _load(self, image: compile.Image) -> Function:
         handle = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image.code), image.entry.encode())
@@ -222,7 +223,13 @@ class DriverContext(Context):
         # A kernel gets over 48 KB only by asking. This is a ceiling: each launch takes just what it needs.
         dynamic = self.shared_bytes() - static
         call(cu.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
-        return Function(handle, max_threads, dynamic)
+        return Function(handle, max_threads, dynamic, image.is_cooperative, image.dependencies)
+
+    def _resident(self, function: Function, launch: Launch) -> int:
+        """How many blocks of this launch the GPU can run at the same time."""
+        with self._current():
+            block = math.prod(launch.block), launch.shared
+            return self.multiprocessors * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function.handle, *block)
 
     def _try_allocate(self, nbytes: int) -> int | None:
         with self._exclusive():
@@ -253,11 +260,19 @@ class DriverContext(Context):
     def _current(self) -> Iterator[None]:
         """Make this the calling thread's context, and leave the thread as it was found."""
         self.check_process()
-        call(cu.cuCtxPushCurrent, self._context)
-        try:
+        with _pushed(self._start() if self._context is None else self._context):
             yield
-        finally:
-            cu.cuCtxPopCurrent()
+
+    def _start(self) -> Any:
+        with self._starting:
+            if self._context is None:
+                context = call(cu.cuDevicePrimaryCtxRetain, self._device)
+                with _pushed(context):
+                    # This stream keeps in order with the default one, on which other libraries leave their results.
+                    self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_DEFAULT)
+                    self._capture_stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+                self._context = context
+        return self._context
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -291,31 +306,18 @@ class DriverContext(Context):
                 self._lock.release()
 
 
-def count_devices() -> int:
-    """Raises a `DeviceError` unless the driver works."""
-    (status,) = cu.cuInit(0)
-    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
-        raise DeviceError(FORKED)
-    if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NO_DEVICE):
-        raise DeviceError(f"NVIDIA's driver would not start ({status.name}). See whether `nvidia-smi` works.")
-    return call(cu.cuDeviceGetCount) if status == cu.CUresult.CUDA_SUCCESS else 0
-
-
-def _start_driver(index: int) -> None:
-    """Raise a `DeviceError` unless the driver works, has such a device, and can run the toolkit's code."""
-    if not 0 <= index < (count := count_devices()):
-        raise DeviceError(
-            f"There is no cuda:{index}: the driver sees {count} GPUs. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
-        )
+@contextlib.contextmanager
+def _pushed(context: Any) -> Iterator[None]:
+    call(cu.cuCtxPushCurrent, context)
     try:
-        toolkit_major = compile.tool_versions().linker[0]
-    except Exception as error:  # each library that may be missing has an exception of its own
-        raise DeviceError(f"CUDA's compiler libraries could not be loaded ({error}): {HOW_TO_INSTALL}.") from error
-    if (driver_major := call(cu.cuDriverGetVersion) // 1000) < toolkit_major:
-        raise DeviceError(
-            f"NVIDIA's driver supports CUDA {driver_major}, but the installed libraries are of CUDA "
-            f'{toolkit_major}. Update the driver, or install "numba-cuda[cu{driver_major}]" in their place.'
-        )
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+def _require(launch: Launch, asked: int, what: str, limit: int) -> None:
+    if asked > limit:
+        raise DeviceError(f"Cannot launch {launch.kernel.__name__} with {asked} {what}: its limit is {limit}.")
 
 
 def _in_words(nbytes: int) -> str:

@@ -28,14 +28,12 @@ class HostMemory(Memory):
 class SimulatedContext(Context):
     """It passes for the oldest card that nnjit supports, with a single multiprocessor."""
 
+    index = 0
     product_name = "Numba's CUDA simulator"
     multiprocessors = 1
     simulated = True
 
-    def __init__(self, index: int) -> None:
-        if index != 0:
-            raise DeviceError(f"There is no cuda:{index}: NUMBA_ENABLE_CUDASIM is set, which gives only cuda:0.")
-        self.index = index
+    def __init__(self) -> None:
         self._one_kernel_at_a_time = threading.Lock()
 
     def check_process(self) -> None:
@@ -92,6 +90,13 @@ class SimulatedContext(Context):
                         launch()
 
         return replay
+
+
+def array_at(address: int, length: int, like: np.ndarray) -> np.ndarray:
+    """The simulator's twin of `ptx.array_at`."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * (length * like.itemsize)).from_address(int(address))).view(
+        like.dtype
+    )
 
 
 def _on_host(argument: Any) -> Any:

@@ -11,27 +11,25 @@ import numpy as np
 # numba-cuda 0.30 registers an overload of this name, which NumPy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)
 
-import numba_cuda  # type: ignore[import-untyped]
 from numba import config, cuda
-from numba.cuda import cgutils, compiler, types
-from numba.cuda.cudadrv import nvrtc, nvvm
+from numba.cuda import cgutils, compiler, dispatcher, types
+from numba.cuda.cudadrv import libs, nvrtc
 from numba.cuda.extending import intrinsic
 from numba.cuda.np.numpy_support import from_dtype
 
 __all__ = [
     "SIMULATED",
-    "VERSION",
     "cgutils",
     "compiler",
     "cuda",
+    "dispatcher",
     "from_dtype",
     "intrinsic",
+    "libs",
     "nvrtc",
-    "nvvm",
     "types",
 ]
 
-VERSION: str = numba_cuda.__version__
 SIMULATED = bool(config.ENABLE_CUDASIM)
 
 

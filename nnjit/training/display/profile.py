@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.devices import open_device
-from nnjit.backends.registry import unfused
+from nnjit.compiler.cost import flops
 from nnjit.compiler.plan import Plan
 from nnjit.errors import DeviceError
 from nnjit.graph import Node
-from nnjit.ops import conv, dense, product
 from nnjit.training.columns import Column
 from nnjit.training.display.figures import new_figure
 from nnjit.training.display.tables import Report, Table
@@ -103,23 +101,4 @@ def _timing(nodes: Sequence[Node], seconds: float) -> Timing:
     first = nodes[0]
     if len(nodes) > 1:
         return Timing(first.scope.layer, "control flow", first.device, seconds, 0)
-    return Timing(first.scope.layer, first.op.name, first.device, seconds, 2 * _multiplications(first))
-
-
-def _multiplications(node: Node) -> int:
-    """In each pass of a layer, every element of its output meets one row of its weight."""
-    op, values = unfused(node)[0], [*node.inputs[:2], *node.outputs]
-    match op:
-        case dense.Linear() | conv.Conv2d():
-            _, weight, output = values
-        case dense.LinearInputGradient() | conv.Conv2dInputGradient():
-            output, weight, _ = values
-        case dense.LinearWeightGradient() | conv.Conv2dWeightGradient():
-            output, _, weight = values
-        case product.Matmul():
-            return math.isqrt(math.prod(math.prod(value.shape[-2:]) for value in values)) * math.prod(
-                values[2].shape[:-2]
-            )
-        case _:
-            return 0
-    return output.spec.size * math.prod(weight.shape[1:])
+    return Timing(first.scope.layer, first.op.name, first.device, seconds, flops(first))

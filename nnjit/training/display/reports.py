@@ -9,6 +9,7 @@ from typing import Any
 from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.compiler.memory import plan_memory
+from nnjit.compiler.place import Placer
 from nnjit.graph import Graph, Variable
 from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
@@ -24,7 +25,7 @@ from nnjit.training.display.tables import Notes, Report, Table, in_bytes
 from nnjit.training.examples import Examples
 from nnjit.training.plans import task_graph
 from nnjit.training.runtime import Runtime
-from nnjit.training.state import State
+from nnjit.training.state import USUAL_BATCH, State
 from nnjit.training.tasks import Activate, Task, Train
 
 
@@ -94,12 +95,18 @@ def usual_step(runtime: Runtime, objective: Objective | None) -> tuple[Task, Exa
 def explain(runtime: Runtime, objective: Objective | None, batch_size: int) -> Report:
     task, forms = usual_step(runtime, objective)
     what = f"{'A training step' if isinstance(task, Train) else 'Inference'} for a batch of {batch_size}"
-    return explain_graph(runtime.state.engine, task_graph(runtime.state, task, forms, batch_size)[0], what)
+    state = runtime.state
+    graph, _ = task_graph(state, task, forms, batch_size)
+    return explain_graph(state.engine, graph, what, state.forward_graph(batch_size), state.trains)
 
 
-def explain_graph(engine: Engine, graph: Graph, what: str) -> Report:
+def explain_graph(
+    engine: Engine, graph: Graph, what: str, forward: Graph | None = None, trains: bool = False
+) -> Report:
+    """The estimate for "auto" is of a model's `forward` pass and whether it `trains`, or else of the graph itself."""
     if not isinstance(engine, NativeEngine):
         return Report("The device is 'reference': every op runs its NumPy definition in float64, with no kernels.")
+    estimate = _estimate(engine.placer, forward or graph, trains)
     graph, steps = engine.schedule(graph)
     rows, passed_over, depth = [], dict[str, None](), 0
     for node in graph.nodes:
@@ -136,11 +143,33 @@ def explain_graph(engine: Engine, graph: Graph, what: str) -> Report:
             if getattr(open_device(name), "simulated", False)
         ),
     ]
-    reasons = [*engine.placer.fallbacks, *passed_over]
+    reasons = [*engine.placer.notes, *passed_over]
     threads, precision = engine.settings.threads, engine.settings.precision
     return Report(
         f"{what}, with precision={precision!r} and threads={threads}.",
         Table(("Layer", "Op", "Output", "Device", "Kernel"), rows),
         "\n".join(notes),
+        *estimate,
         *[Notes("Why these devices and kernels", reasons)] * bool(reasons),
     )
+
+
+def _estimate(placer: Placer, graph: Graph, trains: bool) -> list[Table | str]:
+    """Nothing, unless "auto" had a choice."""
+    if not (placer.has_choice(graph) and (estimate := placer.estimate(graph, trains)).layers):
+        return []
+    devices, chosen = (estimate.cpu, estimate.gpu), placer.kept or placer.choose(graph)
+
+    def shown(seconds: float) -> str:
+        return f"{1e6 * seconds:,.1f}"
+
+    rows = [(layer, *(shown(own[name]) for name in devices), chosen(layer)) for layer, own in estimate.layers.items()]
+    alone = (f"{shown(estimate.total(dict.fromkeys(estimate.layers, name)))} on {name}" for name in devices)
+    placed = shown(estimate.total({layer: chosen(layer) for layer in estimate.layers}))
+    what = "a training step, with the loss in the last layer" if trains else "a call"
+    return [
+        f"device='auto' estimates these microseconds for {what}."
+        + f" It chose for a batch of {USUAL_BATCH}." * bool(placer.kept),
+        Table(("Layer", *devices, "Device"), rows, numeric=(1, 2)),
+        f"In all, with transfers: {', '.join(alone)}, and {placed} as chosen.",
+    ]

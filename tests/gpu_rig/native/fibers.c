@@ -107,6 +107,17 @@ u32 emu_barrier(u32 barrier, u32 predicate) {
   return emu_thread->vote;
 }
 
+// The two functions of libcudadevrt behind `cuda.cg.this_grid().sync()`.
+u64 cudaCGGetIntrinsicHandle(u32 scope) { return scope; }
+
+u32 cudaCGSynchronize(u64 handle, u32 flags) {
+  if (launch->grid[0] * launch->grid[1] * launch->grid[2] > 1) {
+    fail("the emulator runs one block at a time, so it cannot make several wait for each other");
+    park(FINISHED);
+  }
+  return emu_barrier(UINT32_MAX, 0);
+}
+
 void emu_alone(Twin *instruction) {
   instruction(emu_thread - emu_registers.laneid, 1u << emu_registers.laneid);
   if (*emu_fault) park(FINISHED);

@@ -30,6 +30,11 @@ def chunk_table(program: CudaProgram, groups: Sequence[Sequence[DeviceArray]]) -
         for group in groups
         for start in range(0, group[0].size, length)
     ]
-    table = program.constant(np.array(rows, np.int64).reshape(len(rows), 1 + len(groups[0])))
+    return address_table(program, np.array(rows, np.int64).reshape(len(rows), 1 + len(groups[0])), groups)
+
+
+def address_table(program: CudaProgram, addresses: np.ndarray, arrays: object) -> DeviceArray:
+    """A constant that keeps alive the `arrays` that its addresses point into."""
+    table = program.constant(addresses)
     memory = table.owner
-    return replace(table, owner=TableMemory(memory.address, memory.device_index, memory.stream, (memory, groups)))
+    return replace(table, owner=TableMemory(memory.address, memory.device_index, memory.stream, (memory, arrays)))

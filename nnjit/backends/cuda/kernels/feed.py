@@ -1,12 +1,19 @@
 """Fetching a batch and logging a result. The turn is read on the device, so one graph serves every step."""
 
+import numpy as np
+
+from nnjit.backends.cuda import ptx, simulator
+from nnjit.backends.cuda.array import IndirectMemory
+from nnjit.backends.cuda.kernels.chunks import address_table
 from nnjit.backends.cuda.kernels.grid import launch_over, my_share, split
 from nnjit.backends.cuda.program import CudaProgram
-from nnjit.backends.cuda.toolkit import cuda
+from nnjit.backends.cuda.toolkit import SIMULATED, cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat
 from nnjit.ops.feed import Record, TakeBatch
+
+array_at = simulator.array_at if SIMULATED else ptx.array_at
 
 
 def _as_rows(array: Array) -> Array:
@@ -14,16 +21,20 @@ def _as_rows(array: Array) -> Array:
 
 
 @cuda.jit
-def gather_rows(data: Array, batches: Array, turn: Array, batch: Array) -> None:
+def gather_rows(pointer: Array, batches: Array, turn: Array, batch: Array) -> None:
+    data, width = array_at(pointer[0], pointer[1], batch), batch.shape[1]
     for index in my_share(batch.size):
-        row, column = split(index, batch.shape[1])
-        batch[row, column] = data[batches[turn[0], row], column]
+        row, column = split(index, width)
+        batch[row, column] = data[batches[turn[0], row] * width + column]
 
 
 @kernel(TakeBatch, "cuda")
 def portable_take_batch(program: CudaProgram, call: Call) -> None:
+    """The data is reached through a pointer, so that the graph also serves the next data set."""
     data, batches, turn = call.inputs
-    launch_over(program, gather_rows, call.output.size, _as_rows(data), batches, flat(turn), _as_rows(call.output))
+    is_indirect = isinstance(data.owner, IndirectMemory)
+    pointer = data.owner.pointer if is_indirect else address_table(program, np.array([data.address, data.size]), data)
+    launch_over(program, gather_rows, call.output.size, pointer, batches, flat(turn), _as_rows(call.output))
 
 
 @cuda.jit

@@ -1,0 +1,42 @@
+"""How much work a node is, counted from its shapes."""
+
+import math
+
+from nnjit.backends.device import Work
+from nnjit.backends.registry import unfused
+from nnjit.graph import Node
+from nnjit.ops import conv, dense, index, product, slices, sparse
+
+
+def work_of(node: Node) -> Work:
+    widest = max((value.dtype for value in node.outputs), key=lambda dtype: dtype.itemsize)
+    return Work(flops(node), _bytes_moved(node), widest)
+
+
+def flops(node: Node) -> int:
+    """The multiplications and additions of a matrix product or a convolution, and 0 for any other op."""
+    op, values = unfused(node)[0], [*node.inputs[:2], *node.outputs]
+    match op:
+        case dense.Linear() | conv.Conv2d():
+            _, weight, output = values
+        case dense.LinearInputGradient() | conv.Conv2dInputGradient():
+            output, weight, _ = values
+        case dense.LinearWeightGradient() | conv.Conv2dWeightGradient():
+            output, _, weight = values
+        case product.Matmul():
+            rows_depth_columns = math.isqrt(math.prod(math.prod(value.shape[-2:]) for value in values))
+            return 2 * rows_depth_columns * math.prod(values[2].shape[:-2])
+        case _:
+            return 0
+    # In each pass of a layer, every element of its output meets one row of its weight.
+    return 2 * output.spec.size * math.prod(weight.shape[1:])
+
+
+def _bytes_moved(node: Node) -> int:
+    written = sum(value.spec.nbytes for value in node.outputs)
+    match node.op:
+        case index.Take() | slices.Slice():  # these read only what they pick
+            return 2 * written
+        case sparse.SparseLinear():
+            return written * (1 + node.inputs[0].shape[-1])
+    return written + sum(value.spec.nbytes for value in node.inputs)
