@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nnjit.backends import cuda as cuda_backend
+from nnjit.backends.cpu import CpuDevice
 from nnjit.backends.cuda import open_device
+from nnjit.backends.devices import warn_of_unused_gpu
 from nnjit.errors import DeviceError
 from tests import gpu_rig
 
@@ -17,13 +20,19 @@ settings.load_profile("seeded")
 # A shell's background jobs inherit a deaf ear to Ctrl-C, and some tests wait for one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+CPU_ESTIMATE = CpuDevice.estimate
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run CUDA tests on a real card, and fail if there is none")
 
 
 def pytest_configure(config):
-    """The GPU, real or not, is there for the whole session, so "auto" means the same in any order of tests."""
+    """The GPU, real or not, is there for the whole session, so "auto" means the same in any order of tests.
+
+    The CPU passes for very slow, so that what names no device is tested on the GPU, small as it is.
+    """
+    CpuDevice.estimate = lambda device, work, settings: 1.0
     if not config.getoption("--gpu"):
         if not gpu_rig.unavailable():
             gpu_rig.install()
@@ -50,6 +59,24 @@ def rig(cuda):
     if not gpu_rig.installed():
         pytest.skip("this test needs the stand-in driver, not a real GPU")
     return gpu_rig
+
+
+@pytest.fixture
+def true_estimates(monkeypatch):
+    """Lets "auto" choose as it does for users."""
+    monkeypatch.setattr(CpuDevice, "estimate", CPU_ESTIMATE)
+
+
+@pytest.fixture
+def unopened(monkeypatch):
+    """As in a new process: no GPU has been opened, and no warning about one given."""
+    monkeypatch.setattr(cuda_backend, "_devices", {})
+    warn_of_unused_gpu.cache_clear()
+
+
+@pytest.fixture
+def no_gpu(unopened, monkeypatch):
+    monkeypatch.setattr(cuda_backend, "DRIVER_LIBRARY", "libnot-installed.so")
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.backends import cuda as cuda_backend
 from nnjit.backends.device import Settings
 from nnjit.backends.registry import CHAINS, kernel
 from nnjit.compiler import new_engine
@@ -37,12 +36,6 @@ def devices_of(graph):
     return {(node.scope.layer, node.device) for node in graph.nodes if node.inputs}
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(cuda_backend, "_devices", {})
-    monkeypatch.setattr(cuda_backend, "DRIVER_LIBRARY", "libnot-installed.so")
-
-
 @pytest.mark.parametrize(("body", "head", "transfers"), [("cuda", "cpu", 1), ("cpu", "cuda", 1), ("cuda", "cuda", 0)])
 def test_a_split_net_equals_one_on_the_cpu(cuda, body, head, transfers):
     graph, _ = new_engine("cpu", Settings()).schedule(graph_of(net(body, head)))
@@ -58,7 +51,7 @@ def test_a_split_net_equals_one_on_the_cpu(cuda, body, head, transfers):
         assert_close(actual, expected)
 
 
-def test_auto_prefers_a_gpu(cuda):
+def test_auto_takes_a_faster_gpu_for_the_layers_that_name_no_device(cuda):
     engine = new_engine("auto", Settings())
     assert devices_of(engine.place(graph_of(net(None, "cpu")))) == {("body", "cuda"), ("head", "cpu")}
     assert not engine.placer.notes

@@ -22,6 +22,7 @@ __all__ = [
     "counters",
     "counting",
     "install",
+    "install_driver",
     "installed",
     "recording",
     "reversed_threads",
@@ -62,6 +63,13 @@ def installed():
     return _installed
 
 
+def install_driver():
+    """The stand-in driver alone, which needs only cuda-bindings. It shows two GPUs, but cannot run a kernel."""
+    from . import driver, entry_points  # noqa: F401 (`driver` registers its calls)
+
+    entry_points.install()
+
+
 def install():
     """Give this process two pretend GPUs. Call it before anything touches CUDA."""
     global _installed
@@ -69,16 +77,13 @@ def install():
         return
     if reason := unavailable():
         raise RuntimeError(reason)
-    from .products import shared_library
-
-    shared_library("libcuda.so.1", "libcuda.c")  # numba-cuda looks for the driver as it is imported
+    install_driver()  # numba-cuda looks for the driver as it is imported
 
     from nnjit.backends.cuda import arguments, compile
     from nnjit.backends.cuda.driver import DriverContext
 
-    from . import driver, emulator, entry_points, instrument  # noqa: F401 (`driver` registers its calls)
+    from . import emulator, instrument
 
-    entry_points.install()
     instrument.install()
     prepare = DriverContext.prepare
 

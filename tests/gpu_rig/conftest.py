@@ -8,12 +8,13 @@ from tests import gpu_rig
 
 class _Skipped(pytest.Module):
     def collect(self):
-        pytest.skip(gpu_rig.unavailable() or "these tests need the stand-in driver, not a real GPU")
+        pytest.skip(gpu_rig.unavailable())
 
 
 def pytest_pycollect_makemodule(module_path, parent):
-    """Without the rig these files may not even import, so skip each one whole."""
-    return None if gpu_rig.installed() else _Skipped.from_parent(parent, path=module_path)
+    """With neither the rig nor a card these files may not even import, so skip each one whole."""
+    has_gpu = gpu_rig.installed() or parent.config.getoption("--gpu")
+    return None if has_gpu else _Skipped.from_parent(parent, path=module_path)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_
 
 from cuda.bindings.driver import CUdevice_attribute, CUfunction_attribute, CUpointer_attribute
 
-from . import emulator, machine
+from . import machine
 from .entry_points import entry_point, last_refusal
 from .machine import Capture, Event, Function, Graph, Refusal, Stream, counters, device_heaps, settings
 
@@ -290,6 +290,8 @@ def cuEventSynchronize(event: Handle):
 
 @entry_point
 def cuModuleLoadData(module: WordOut, image: Address):
+    from . import emulator  # only here, since the rest must work beside a numba-cuda that does not
+
     _forbid_during_capture("loading a module")
     if ctypes.string_at(image, len(emulator.MAGIC)) != emulator.MAGIC:
         raise Refusal("INVALID_IMAGE", "the stand-in driver loads only what the emulator has built")

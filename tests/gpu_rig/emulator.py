@@ -16,14 +16,11 @@ from nnjit.backends.cuda.toolkit import types
 from nnjit.backends.fingerprint import fingerprint
 
 from . import instrument, retarget
+from .machine import KernelFault
 from .products import shared_library, source_hash
 
 MAGIC = b"emulated"  # starts an image, followed by the length of a pickled `HostKernel`
 PARAMETER_BYTES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4}  # and 8 for the rest
-
-
-class KernelFault(Exception):
-    """A kernel did what would be an error, or undefined, on a GPU."""
 
 
 @dataclass

@@ -9,8 +9,7 @@ import traceback
 
 from cuda.bindings.driver import CUresult
 
-from .emulator import KernelFault
-from .machine import Refusal
+from .machine import KernelFault, Refusal
 from .products import shared_library
 
 _callbacks = {}

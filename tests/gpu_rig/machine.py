@@ -21,6 +21,10 @@ class Refusal(Exception):
     """Raised with the name of a `CUresult`, less its prefix, and the reason."""
 
 
+class KernelFault(Exception):
+    """A kernel did what would be an error, or undefined, on a GPU."""
+
+
 @dataclass
 class Settings:
     compute_capability: tuple[int, int] = (9, 0)

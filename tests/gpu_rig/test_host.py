@@ -1,7 +1,7 @@
-"""The back end's host code, on the stand-in driver."""
+"""The back end's host code, on the stand-in driver. What needs neither its counters nor two GPUs runs on a card too."""
 
+import functools
 import gc
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -125,8 +125,15 @@ def test_bad_copies_are_refused(gpu):
     }.items():
         with pytest.raises(ShapeError, match=message):
             attempt()
-    with pytest.raises(DeviceError, match="cuda:1, not cuda:0"):
-        open_device(1).read(array)
+
+
+def test_an_array_of_another_gpu_is_refused(rig, gpu, run):
+    array, other = gpu.empty((4,), np.float32), open_device(1)
+    for attempt in other.read, other.adopt:
+        with pytest.raises(DeviceError, match="cuda:1, not cuda:0"):
+            attempt(array)
+    with pytest.raises(DeviceError, match="cuda:0, not cuda:1"):
+        run(add, 1, 1, 1, other.empty((1,), np.float32))
 
 
 def test_a_foreign_array_is_adopted_without_a_copy_and_kept_alive(gpu, put):
@@ -135,8 +142,6 @@ def test_a_foreign_array_is_adopted_without_a_copy_and_kept_alive(gpu, put):
 
     array = put(np.arange(6, dtype=np.float32).reshape(2, 3))
     foreign = Foreign(__cuda_array_interface__=array.T.__cuda_array_interface__ | {"stream": 1})
-    with pytest.raises(DeviceError, match="cuda:1, not cuda:0"):
-        open_device(1).adopt(foreign)
     adopted, lender = gpu.adopt(foreign), weakref.ref(foreign)
     del foreign
     gc.collect()
@@ -150,7 +155,7 @@ def test_a_foreign_array_is_adopted_without_a_copy_and_kept_alive(gpu, put):
 # Memory.
 
 
-def test_memory_lasts_until_the_last_view_and_the_work_on_it_are_done(gpu, put):
+def test_memory_lasts_until_the_last_view_and_the_work_on_it_are_done(rig, gpu, put):
     gc.collect()
     free = gpu.free_bytes()
     source, target = put(zeros(100) + 7), put(zeros(50))
@@ -163,7 +168,7 @@ def test_memory_lasts_until_the_last_view_and_the_work_on_it_are_done(gpu, put):
     assert (gpu.read(target) == 7).all()
 
 
-def test_running_out_of_memory_gives_the_size_and_harms_nothing(gpu, put):
+def test_running_out_of_memory_gives_the_size_and_harms_nothing(rig, gpu, put):
     y = put(zeros(10))
     program = adding(gpu, y, 1)
     with gpu_rig.configured(memory_limit=1 << 20), pytest.raises(DeviceError, match=r"2,097,152 bytes \(2.0 MiB"):
@@ -172,7 +177,7 @@ def test_running_out_of_memory_gives_the_size_and_harms_nothing(gpu, put):
     assert (gpu.read(y) == 1).all()
 
 
-def test_memory_that_dies_during_a_capture_is_freed_after_it(gpu, put, monkeypatch):
+def test_memory_that_dies_during_a_capture_is_freed_after_it(rig, gpu, put, monkeypatch):
     y, doomed, call = put(zeros(10)), [gpu.allocate(1000)], driver.call
 
     def call_then_drop(function, *args):
@@ -191,7 +196,13 @@ def test_memory_that_dies_during_a_capture_is_freed_after_it(gpu, put, monkeypat
 # Programs.
 
 
-def test_a_run_is_one_replay_and_nothing_else(gpu, put):
+def test_each_run_repeats_the_launches_in_order(gpu, put):
+    y = put(zeros(100))
+    adding(gpu, y, 1, 2**25, -(2**25), 3).run(5)  # the second step rounds away what came before it
+    assert (gpu.read(y) == functools.reduce(np.add, np.float32([1, 2**25, -(2**25), 3] * 5))).all()
+
+
+def test_a_run_is_one_replay_and_nothing_else(rig, gpu, put):
     y = put(zeros(100))
     program = adding(gpu, y, 1, 10)
     assert not gpu.read(y).any()
@@ -205,7 +216,7 @@ def test_a_run_is_one_replay_and_nothing_else(gpu, put):
     assert counts["destroyed graphs"] == 1
 
 
-def test_an_empty_grid_launches_nothing(gpu, put):
+def test_an_empty_grid_launches_nothing(rig, gpu, put):
     with gpu_rig.counting() as counts:
         adding(gpu, put(zeros(0)), 1).run()
     assert not counts["launches"]
@@ -236,8 +247,9 @@ def through_shared(y):
     y[0] = fixed[0] + tile[tile.size - 1]
 
 
-def test_a_block_can_have_over_48_kb_of_shared_memory(run):
-    assert run(through_shared, 1, 1, zeros(1), shared=200_000)[0] == 100_000
+def test_a_block_can_have_over_48_kb_of_shared_memory(gpu, run):
+    nbytes = gpu.shared_bytes - 2048
+    assert run(through_shared, 1, 1, zeros(1), shared=nbytes)[0] == nbytes // 2
 
 
 @pytest.mark.parametrize(
@@ -249,7 +261,6 @@ def test_a_block_can_have_over_48_kb_of_shared_memory(run):
         (1, (64, 32), 0, "2048 threads"),
         (1, 256, 0, "256 threads in a block: its limit is 128"),
         (1, 1, 300_000, "300000 bytes of shared memory"),
-        (1, 1, 227 << 10, "its limit is 231424"),
     ],
 )
 def test_a_launch_past_a_limit_is_refused(run, grid, block, shared, message):
@@ -257,16 +268,19 @@ def test_a_launch_past_a_limit_is_refused(run, grid, block, shared, message):
         run(through_shared, grid, block, zeros(1), shared=shared)
 
 
+def test_static_shared_memory_counts_towards_the_limit(gpu, run):
+    with pytest.raises(DeviceError, match=f"through_shared.*its limit is {gpu.shared_bytes - 1024}"):
+        run(through_shared, 1, 1, zeros(1), shared=gpu.shared_bytes)
+
+
 def test_bad_arguments_are_refused(gpu, run):
     with pytest.raises(TypeError, match=r"np\.float32"):
         run(add, 1, 1, 0.5, zeros(1))
     with pytest.raises(DeviceError, match="not aligned"):
         run(add, 1, 1, 1, gpu.view(gpu.allocate(8), 1, (1,), np.float32))
-    with pytest.raises(DeviceError, match="cuda:0, not cuda:1"):
-        run(add, 1, 1, 1, open_device(1).empty((1,), np.float32))
 
 
-def test_threads_share_two_devices():
+def test_threads_share_two_devices(rig):
     def work(number):
         gpu = open_device(number % 2)
         y = gpu.empty((70,), np.float32)
@@ -282,7 +296,7 @@ def test_threads_share_two_devices():
 # Compiling.
 
 
-def test_real_images_are_cubins_or_ptx_for_cards_newer_than_the_toolkit():
+def test_real_images_are_cubins_or_ptx_for_cards_newer_than_the_toolkit(rig):
     signature = (float32[::1],)
     cubin = compile.real_image(through_shared, signature, (9, 0))
     assert cubin.code.startswith(b"\x7fELF")
@@ -312,7 +326,7 @@ print(cache.statistics["compiled"], cache.statistics["loaded"])
 """
 
 
-def test_a_second_process_compiles_only_what_is_new(tmp_path):
+def test_a_second_process_compiles_only_what_is_new(rig, tmp_path):
     def counts(*bodies):
         return gpu_rig.run_python(f"BODIES = {bodies}" + GENERATED_KERNELS, NNJIT_CACHE_DIR=tmp_path).split()
 
@@ -320,59 +334,7 @@ def test_a_second_process_compiles_only_what_is_new(tmp_path):
     assert counts("x + x", "x * x") == ["2", "2"]
 
 
-# Opening a device.
-
-OPEN = """
-from nnjit.backends.cuda import open_device
-try:
-    open_device(0)
-except RuntimeError as error:
-    print(type(error).__name__, error, "numba_cuda" in sys.modules)
-"""
-
-
-def test_a_missing_driver_is_reported_before_numba_cuda_is_imported():
-    hide_driver = "import nnjit.backends.cuda; nnjit.backends.cuda.DRIVER_LIBRARY = 'libabsent.so'"
-    output = gpu_rig.run_python(hide_driver + OPEN, rig=False)
-    assert output.startswith("DeviceError CUDA needs NVIDIA's driver")
-    assert output.endswith("False\n")
-
-
-def test_a_missing_extra_is_reported(monkeypatch):
-    monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    with pytest.raises(DeviceError, match=r'pip install ".\[cuda\]"'):
-        open_device(5)
-
-
-@pytest.mark.parametrize(
-    ("index", "changes", "message"),
-    [
-        (2, {}, "no cuda:2: the driver sees 2 GPUs"),
-        (0, {"compute_capability": (6, 1)}, "capability 6.1, and nnjit needs 7.5"),
-        (0, {"driver_version": 12080}, r"numba-cuda\[cu12\]"),
-    ],
-)
-def test_an_unusable_card_is_reported(index, changes, message):
-    with gpu_rig.configured(**changes), pytest.raises(DeviceError, match=message):
-        driver.DriverContext(index)
-
-
-def test_use_after_a_fork_is_reported():
-    output = gpu_rig.run_python("""
-import os
-from nnjit.backends.cuda import open_device
-gpu = open_device(0)
-array = gpu.allocate(8)
-if os.fork() == 0:
-    for attempt in lambda: open_device(0), lambda: open_device(1), lambda: gpu.read(array):
-        try:
-            attempt()
-        except RuntimeError as error:
-            print(error, flush=True)
-    os._exit(0)
-os.wait()
-""")
-    assert output.splitlines() == [driver.FORKED] * 3
+# The simulator.
 
 
 def test_the_simulator_runs_the_same_interface():

@@ -14,6 +14,8 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.errors import DeviceError
 from tests import gpu_rig
 
+pytestmark = pytest.mark.usefixtures("rig")  # on a card, the first of these faults would end all use of it
+
 AMPERE = (8, 0)
 ALL_LANES = 0xFFFFFFFF
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
+from nnjit.backends.cpu import CpuDevice
 from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.training import feed
@@ -302,6 +303,7 @@ def test_ranks_match_one_process(ranks, tmp_path):
 
 def on_gpus_and_mixed(group):
     x, y = data(23, (2, 5, 4))
+    CpuDevice.estimate = lambda *_: 1.0  # or "auto" would keep so small a net on the CPU
     for devices in ("auto", "auto"), ("cpu", "cuda"), ("cuda", "cpu"):
         model, alone = (
             convolutional(device=device, optimizer=nj.optim.Adam(clip_norm=1))

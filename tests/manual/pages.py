@@ -22,6 +22,6 @@ def run_examples(name, folder, monkeypatch, *, on_cpu=True):
     module = types.ModuleType("page")
     monkeypatch.chdir(folder)
     if on_cpu:
-        monkeypatch.setattr("nnjit.compiler.place.Placer._best_device", lambda self: "cpu")
+        monkeypatch.setattr("nnjit.backends.cpu.CpuDevice.estimate", lambda device, work, settings: 0.0)
     exec(compile("\n".join(examples(name)), f"the examples of {name}", "exec"), vars(module))
     return module

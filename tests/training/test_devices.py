@@ -90,6 +90,23 @@ def test_gpu_arrays_skip_the_host(rig, monkeypatch):
     np.testing.assert_array_equal(model.predict(resident[0]), twin.predict(x))
 
 
+@pytest.mark.parametrize("lies_on_the_card", [False, True])
+def test_a_second_fit_on_large_data_keeps_its_plans_and_none_of_the_data(rig, monkeypatch, lies_on_the_card):
+    monkeypatch.setattr("nnjit.training.feed.SMALL_BYTES", 200)
+    model, twin, gpu = mlp(device="cuda"), mlp(), open_device("cuda")
+    for seed in range(3):
+        data = blobs(4000, seed)
+        twin.fit(*data, batch_size=1000, validation_data=data, verbose=False)
+        gc.collect()
+        free, given = gpu.free_bytes(), tuple(map(on_gpu, data)) if lies_on_the_card else data
+        with rig.counting() as counts:
+            model.fit(*given, batch_size=1000, validation_data=given, verbose=False)
+        del given
+        gc.collect()
+        assert not seed or (counts["graphs"], gpu.free_bytes()) == (0, free)
+        assert_near(model.history, twin.history)
+
+
 def test_gpu_arrays_are_checked_and_a_cpu_model_takes_them_too(cuda):
     x, y = blobs()
     np.testing.assert_array_equal(mlp().predict(on_gpu(x)), mlp().predict(x))

@@ -101,7 +101,7 @@ class Proof:
             with self._step("Linking NVVM's PTX with nvJitLink {}.{}".format(*tools.linker), *NVVM, *NVJITLINK):
                 return compile.link(library, capability)
 
-        cache.cached(fingerprint("proof", compile.lower, capability, tools, nvvm_file), build)
+        cache.cached(f"proof-{fingerprint(compile.lower, capability, tools, nvvm_file)}", build)
 
     @contextlib.contextmanager
     def _step(self, action: str, *packages: str) -> Iterator[None]:

@@ -1,0 +1,156 @@
+"""Opening a GPU, and what "cuda" and "auto" do when that fails. tests/stacks does the same with real clashes."""
+
+import importlib
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import nnjit as nj
+from nnjit.backends import cache
+from nnjit.backends.cuda import FORKED, compile, open_device, stack
+from tests import gpu_rig
+from tests.nets import blobs, mlp
+
+OPEN = """
+from nnjit.backends.cuda import open_device
+try:
+    open_device(0)
+except RuntimeError as error:
+    print(type(error).__name__, error, "numba_cuda" in sys.modules)
+"""
+
+
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+def test_a_missing_driver_is_reported_before_numba_cuda_is_imported():
+    hide_driver = "import nnjit.backends.cuda; nnjit.backends.cuda.DRIVER_LIBRARY = 'libabsent.so'"
+    output = gpu_rig.run_python(hide_driver + OPEN, rig=False)
+    assert output.startswith("DeviceError CUDA needs NVIDIA's driver")
+    assert output.endswith("False\n")
+
+
+def test_a_missing_extra_is_reported(unopened, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    with pytest.raises(nj.DeviceError, match=r'not installed. Run `pip install --upgrade "numba-cuda\[cu1[23]\]'):
+        open_device()
+
+
+@pytest.mark.parametrize(
+    ("index", "changes", "message"),
+    [
+        (2, {}, "no cuda:2: the driver sees 2 GPUs"),
+        (0, {"compute_capability": (6, 1)}, "capability 6.1, and nnjit needs 7.5"),
+        (0, {"driver_version": 11080}, "supports CUDA 11, and nnjit needs 12"),
+    ],
+)
+def test_an_unusable_card_is_reported(rig, unopened, index, changes, message):
+    with rig.configured(**changes), pytest.raises(nj.DeviceError, match=message):
+        open_device(index)
+
+
+def test_libraries_that_are_newer_than_the_driver_are_reported(rig, unopened, monkeypatch):
+    newer = compile.tool_versions()._replace(linker=(13, 0))
+    monkeypatch.setattr(compile, "tool_versions", lambda: newer)
+    with rig.configured(driver_version=12080), pytest.raises(nj.DeviceError, match=r"of CUDA 13.*numba-cuda\[cu12\]"):
+        open_device()
+
+
+def break_import(monkeypatch):
+    real, fail = importlib.import_module, raising(AttributeError("no NPDatetime"))
+    monkeypatch.setattr(importlib, "import_module", lambda name: (fail if "cuda.kernels" in name else real)(name))
+    return "Importing numba-cuda", ("numba-cuda", "numba"), "AttributeError: no NPDatetime"
+
+
+def break_loading(monkeypatch):
+    monkeypatch.setattr(compile, "tool_versions", raising(OSError("no libnvvm")))
+    return "Loading NVVM", ("cuda-bindings", *stack.NVVM), "OSError: no libnvvm"
+
+
+def break_lowering(monkeypatch):
+    monkeypatch.setattr(compile, "lower", raising(KeyError("target")))
+    return "Compiling a kernel to LLVM IR", ("numba-cuda", "numba", "llvmlite"), "KeyError: 'target'"
+
+
+def break_linking(monkeypatch):
+    monkeypatch.setattr(compile, "link", raising(RuntimeError("Unsupported\n  .version")))
+    return "Linking", (*stack.NVVM, *stack.NVJITLINK), "RuntimeError: Unsupported .version"
+
+
+@pytest.mark.parametrize("spoil", [break_import, break_loading, break_lowering, break_linking])
+def test_a_broken_stack_is_named_once_and_leaves_the_cpu_working(unopened, monkeypatch, spoil):
+    load = cache.load
+    monkeypatch.setattr(cache, "load", lambda key: None if key.startswith("proof-") else load(key))
+    step, packages, cause = spoil(monkeypatch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        models = [mlp(device="auto") for _ in range(2)]
+        assert nj.ops.relu(np.float32([-1, 2])).tolist() == [0, 2]
+    assert models[0].train_step(*blobs()) == mlp().train_step(*blobs())
+    assert set(models[1].placement.values()) == {"cpu"}
+    with pytest.raises(nj.DeviceError) as refusal:
+        mlp(device="cuda")
+    [warning] = caught
+    versions = [f"{name} {version}" for name, version in stack.installed(packages).items()]
+    for text in map(str, (warning.message, refusal.value, models[1].explain())):
+        assert [part for part in (step, *versions, cause, "pip install") if part not in text] == []
+
+
+def test_the_proof_is_made_once_for_a_set_of_tools(rig, tmp_path):
+    code = """
+from nnjit.backends import cache
+from nnjit.backends.cuda import open_device, stack
+stack.installed = lambda: VERSIONS
+open_device(0), open_device(1)
+print(cache.statistics["compiled"], gpu_rig.counters["contexts"])
+"""
+    for versions, compiled in ({"a": "1"}, "1"), ({"a": "1"}, "0"), ({"a": "2"}, "1"):
+        output = rig.run_python(f"VERSIONS = {versions}\n{code}", NNJIT_CACHE_DIR=tmp_path)
+        assert output.split() == [compiled, "0"]
+
+
+def test_a_driver_without_a_card_is_no_cause_for_a_warning(rig, unopened, recwarn):
+    with rig.configured(visible_devices=0):
+        assert "the driver sees 0 GPUs" in mlp(device="auto").explain()
+    assert not recwarn.list
+
+
+def test_use_after_a_fork_is_reported(rig):
+    output = rig.run_python("""
+import os
+from nnjit.backends.cuda import open_device
+gpu = open_device(0)
+array = gpu.allocate(8)
+if os.fork() == 0:
+    for attempt in lambda: open_device(0), lambda: open_device(1), lambda: gpu.read(array):
+        try:
+            attempt()
+        except RuntimeError as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+""")
+    assert output.splitlines() == [FORKED] * 3
+
+
+AS_A_CARD = """
+import contextlib, pytest
+gpu_rig._installed, gpu_rig.recording = False, lambda: contextlib.nullcontext([])
+gpu_rig.settings.compute_capability = 7, 5
+sys.exit(pytest.main(["--gpu", "-q", "-p", "no:cacheprovider", "-k", "not simulator", FOLDER]))
+"""
+
+
+@pytest.mark.full
+def test_what_applies_to_a_card_runs_there(rig):
+    """The rig passes for a T4, and hides its counters and records."""
+    output = rig.run_python(f"FOLDER = {gpu_rig.__path__[0]!r}\n{AS_A_CARD}")
+    assert int(output.splitlines()[-1].split()[0]) >= 35
+    assert "needs the stand-in driver" in output
+    assert "neither tf32 nor bf16" in output
