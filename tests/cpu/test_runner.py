@@ -1,6 +1,9 @@
 """The loop that runs programs, and its pool of threads."""
 
 import os
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,7 +13,10 @@ import pytest
 from nnjit.backends.cpu import open_device
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import atomic_add, atomic_read
+from nnjit.backends.cpu.program import MOST_ROWS
+from nnjit.backends.cpu.runner import ASLEEP, POOL, WAKE_UPS, _now, native
 from nnjit.backends.device import Settings
+from nnjit.ops.jumps import End, Enter
 from tests.gpu_rig import run_python
 
 SHARDS = 5
@@ -83,36 +89,99 @@ def test_callers_in_several_threads():
 
 
 @njit
-def meet(counters):
-    """Counts a meeting only if another shard is running at the same time."""
+def meet(counters, shards):
+    """Counts a meeting only if all the shards are running at the same time."""
     atomic_add(counters, 0, 1)
     for _ in range(10**8):
-        if atomic_read(counters, 0) == 2:
+        if atomic_read(counters, 0) == shards:
             atomic_add(counters, 1, 1)
             return
 
 
-def assert_a_helper_takes_part():
+def wait_until_all_sleep():
+    while POOL.state[ASLEEP] < POOL.helpers:
+        time.sleep(0.001)
+    assert (POOL.state[ASLEEP], POOL.state[WAKE_UPS]) == (POOL.helpers, 0)
+
+
+def assert_helpers_take_part(threads=2):
     counters = np.zeros(2, np.int64)
-    program = recorded([(meet, counters)] * 2)
-    for _ in range(100):  # a helper may miss a wake-up, or have no core to run on
+    program = recorded([(meet, counters, threads)] * threads, threads=threads)
+    for _ in range(100):  # a helper may have no core to run on
         counters[:] = 0
+        wait_until_all_sleep()
         program.run()
-        if counters[1] == 2:
+        if counters[1] == threads:
             return
-    raise AssertionError("the caller ran every shard")
+    raise AssertionError("some thread ran two shards")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="only POSIX systems have helpers")
-def test_a_helper_takes_part():
-    assert_a_helper_takes_part()
+@pytest.mark.parametrize("threads", [2, 4])
+def test_one_stage_wakes_a_helper_for_each_shard(threads):
+    assert_helpers_take_part(threads)
+
+
+def test_no_wake_up_is_lost_or_left_over():
+    """The pauses are around the time that a helper takes to fall asleep, so stages come as it does."""
+    program, a, _ = relay(threads=SHARDS)
+    for pause in np.random.default_rng(0).uniform(0, 0.001, 500):
+        program.run()
+        time.sleep(pause)
+    np.testing.assert_array_equal(a, after(500))
+    assert_helpers_take_part(SHARDS)
+
+
+@pytest.mark.parametrize(
+    "last_line", ["wait_until_all_sleep()", "threading.Thread(target=program.run, args=(10**12,), daemon=True).start()"]
+)
+def test_the_interpreter_exits_whether_helpers_sleep_or_work(last_line):
+    code = f"from {__name__} import *; program, _, _ = relay(); program.run(); {last_line}; print(POOL.helpers)"
+    assert run_python(code, rig=False).strip() == str(SHARDS - 1)
+
+
+@njit
+def read_clock(pool, cursor):
+    cursor[0] = _now(pool, cursor)
+
+
+def test_the_clock_agrees_with_pythons():
+    cursor = np.full(5, -1)  # shows if the padding of a `timespec` is taken for a part of it
+    read, tick = native(read_clock, POOL.state, cursor), 10**9 * time.get_clock_info("time").resolution
+    before = time.time_ns()
+    read()
+    assert -tick <= cursor[0] - before <= time.time_ns() - before + tick
+
+
+@njit
+def count_slowly(turns):
+    for _ in range(10**6):
+        atomic_read(turns, 0)
+    turns[0] += 1
+
+
+def test_ctrl_c_stops_a_loop_of_slow_turns_before_its_budget_of_rows_is_spent():
+    program, turns = open_device().program(Settings(1)), np.zeros(1, np.int64)
+    program.jump(Enter(repeats=True))
+    program.launch(count_slowly, turns)
+    program.jump(End())
+    program.finish()
+
+    def interrupt_once_under_way():
+        while not turns[0]:
+            time.sleep(0.001)
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_under_way, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        program.run()
+    assert turns[0] < MOST_ROWS // 2  # a turn is a stage and a jump
 
 
 FORKING = f"""
 import os, signal, threading, time
 from {__name__} import *
 
-assert_a_helper_takes_part()
+assert_helpers_take_part()
 inherited, a, _ = relay()
 busy, _, _ = relay()
 threading.Thread(target=busy.run, args=(10**12,), daemon=True).start()
@@ -121,7 +190,7 @@ if os.fork() == 0:
     signal.alarm(120)
     inherited.run(200)
     assert (a == after(200)).all()
-    assert_a_helper_takes_part()
+    assert_helpers_take_part()
     os._exit(0)
 print(os.wait()[1], flush=True)
 assert_relays()

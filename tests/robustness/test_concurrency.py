@@ -21,6 +21,8 @@ from tests.nets import assert_same, blobs, floats, mlp, stateful
 
 PATIENCE = 200  # seconds after which a child counts as hung
 
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+
 
 def run_alone(call, **environment):
     return run_python(f"from {__name__} import *\n{call}", rig=False, **environment)
@@ -80,7 +82,7 @@ def train_in_a_worker(method):
         assert workers.submit(train, model).result(PATIENCE) == train(model)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 def test_a_worker_trains_on_from_where_the_parent_was(method):
     run_alone(f"train_in_a_worker({method!r})")
 
@@ -110,6 +112,7 @@ def fork_while_training():
     trainer.join()
 
 
+@needs_fork
 def test_a_fork_during_another_threads_fit_gets_the_model_between_two_steps():
     run_alone("fork_while_training()")
 
@@ -143,16 +146,18 @@ def fork_while(moment):
     other.join()
 
 
+@needs_fork
 @pytest.mark.parametrize("moment", [pytest.param("importing", marks=pytest.mark.full), "compiling"])
 def test_a_fork_during_another_threads_first_call_can_compile(moment, tmp_path):
     run_alone(f"fork_while({moment!r})", NNJIT_CACHE_DIR=tmp_path)
 
 
+@needs_fork
 def test_a_fork_from_a_callback_works():
     run_alone("model = wide(); model.fit(*blobs(), callbacks=[lambda *_: in_a_fork(lambda: train(model))], verbose=0)")
 
 
-@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it reads Linux's counters")
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="this system has no clock for a thread")
 def test_idle_helpers_use_no_cpu():
     train(wide())
     helpers = [thread for thread in threading.enumerate() if thread.name == "nnjit helper"]

@@ -64,7 +64,7 @@ def _new_entry(kernel: Any, signature: tuple[types.Type, ...]) -> int:
     if kernel.targetoptions.get("_nrt", True):
         with compiling():
             return _link(kernel, signature)
-    name = fingerprint(kernel, signature, _compile, host.CPU_NAME, host.CPU_FEATURES, host.VECTOR_UNIT)
+    name = fingerprint(kernel, signature, _compile, host.TRIPLE, host.CPU_NAME, host.CPU_FEATURES, host.VECTOR_UNIT)
     return _load(cached(f"cpu-{name}", functools.partial(_compile, kernel, signature)))
 
 

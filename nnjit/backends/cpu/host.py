@@ -27,6 +27,7 @@ VECTOR_UNITS = {
 }
 
 TRIPLE = llvm.get_process_triple()
+IS_X86, IS_ARM = TRIPLE.startswith("x86"), TRIPLE.startswith(("aarch64", "arm64"))
 CPU_NAME = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
@@ -35,7 +36,7 @@ def _vector_unit() -> VectorUnit:
     """NNJIT_SIMD overrides the choice. Every choice is correct on every processor, since LLVM adapts it."""
     features = CPU_FEATURES.split(",")
     found = "avx512" if "+avx512f" in features else "avx2" if "+avx" in features else "generic"
-    name = os.environ.get("NNJIT_SIMD") or ("neon" if TRIPLE.startswith(("aarch64", "arm64")) else found)
+    name = os.environ.get("NNJIT_SIMD") or ("neon" if IS_ARM else found)
     if name not in VECTOR_UNITS:
         raise DeviceError(f"NNJIT_SIMD must be one of {', '.join(VECTOR_UNITS)}, but it is {name!r}.")
     return VECTOR_UNITS[name]

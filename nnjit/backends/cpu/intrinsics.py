@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnjit.backends.cpu.host import TRIPLE
+from nnjit.backends.cpu.host import IS_ARM, IS_X86
 
 INT32, WORD = ir.IntType(32), ir.IntType(64)
 
@@ -150,7 +150,9 @@ def pause(_: Any) -> Any:
     """Tell the core that this thread is only waiting."""
 
     def emit(builder: ir.IRBuilder) -> None:
-        if TRIPLE.startswith("x86"):
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # `isb sy`, which stalls as `pause` does; `yield` takes no time on most cores
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
 
     return instruction(types.void(), emit)

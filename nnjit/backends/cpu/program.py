@@ -11,7 +11,6 @@ import numpy as np
 from nnjit.backends.cpu.compile import bind, raise_failure
 from nnjit.backends.cpu.runner import (
     BUDGET,
-    CLOCK,
     JUMP,
     JUMP_IF,
     JUMP_UNLESS,
@@ -30,7 +29,7 @@ Launch: TypeAlias = tuple[Any, ...]  # a kernel, then its arguments
 SMALLEST_SHARD = 6000  # nanoseconds; less gains nothing over the handover and the cache misses
 BYTES_PER_NANOSECOND = 16  # a rough rate for a kernel that streams through memory
 CACHED_BYTES = 128 * 1024  # how much output to write before returning to it
-MOST_ROWS = 2**20 if POOL.state[CLOCK] else 2**10  # that a loop runs between two looks at Ctrl-C
+MOST_ROWS = 2**20  # that a loop runs between two looks at Ctrl-C
 
 
 def streaming(*arrays: np.ndarray) -> float:

@@ -6,6 +6,10 @@ A row of the table is a stage (the address of its shards, and their count), a ju
 
 The caller and the helpers claim shards from a counter, so a helper that is late or descheduled is not waited
 for. The pool is our own because none of Numba's threading layers survives both `fork` and concurrent callers.
+
+Two atomics order all else, on a weakly ordered processor too. The caller publishes a stage, and all that was written
+before it, by setting UNCLAIMED, and a thread reads neither until it has claimed from that counter. A thread publishes
+its shard's results by lowering UNFINISHED, and the caller goes on only once it has read zero there.
 """
 
 from __future__ import annotations
@@ -13,18 +17,19 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from nnjit.backends.cpu import system
 from nnjit.backends.cpu.compile import bind, njit, raise_failure
 from nnjit.backends.cpu.intrinsics import atomic_add, atomic_read, atomic_swap, call, is_true_at, pause, word_at
+from nnjit.backends.cpu.system import TIME_UTC, WAIT_LOCK
 
 # The pool's state. What threads contend for has a cache line to itself.
-TAKEN, UNCLAIMED, UNFINISHED, ASLEEP, SHARDS_END, FAILURE, SCRATCH = range(0, 112, 16)
-READ_END, WRITE_END, READ, WRITE, YIELD, HELPERS, CLOCK, CLOCK_ID = range(112, 120)
+TAKEN, UNCLAIMED, UNFINISHED, ASLEEP, SHARDS_END, FAILURE, WAKE_UPS = range(0, 112, 16)
+HELPERS, LOCK, ACQUIRE, RELEASE, YIELD, CLOCK = range(112, 118)  # the last four are C functions
 POLLS_BEFORE_YIELDING, YIELDS_BEFORE_SLEEPING = 32, 100  # about 2 us, and 0.3 ms
 ROW, BUDGET, RAISED, SECONDS, NANOSECONDS = range(5)  # a run's cursor
 BURST_NANOSECONDS, TURNS_A_LOOK = 50_000_000, 16  # how long a loop keeps from Python, and how often it reads the clock
@@ -54,8 +59,26 @@ def _claim_shards(pool: np.ndarray) -> None:
 
 @njit
 def _now(pool: np.ndarray, cursor: np.ndarray) -> int:
-    call(pool[CLOCK], (pool[CLOCK_ID], np.int64(cursor.ctypes.data) + 8 * SECONDS))
-    return cursor[SECONDS] * 1_000_000_000 + cursor[NANOSECONDS]
+    call(pool[CLOCK], (np.int64(cursor.ctypes.data) + 8 * SECONDS, TIME_UTC))
+    return cursor[SECONDS] * 1_000_000_000 + np.int32(cursor[NANOSECONDS])  # a C long, which is half a word on Windows
+
+
+@njit
+def _sleep(pool: np.ndarray) -> None:
+    """Wait for a wake-up, and pass on any others. The lock is free only while one is left to take."""
+    atomic_add(pool, ASLEEP, 1)  # a missed wake-up costs only speed: the caller runs that stage alone
+    call(pool[ACQUIRE], (pool[LOCK], WAIT_LOCK))
+    if atomic_add(pool, WAKE_UPS, -1) > 1:
+        call(pool[RELEASE], (pool[LOCK],))
+
+
+@njit
+def _wake(pool: np.ndarray, wanted: int) -> None:
+    count = min(wanted, atomic_read(pool, ASLEEP))
+    if count:
+        atomic_add(pool, ASLEEP, -count)
+        if atomic_add(pool, WAKE_UPS, count) == 0:  # otherwise a helper is yet to pass the lock on
+            call(pool[RELEASE], (pool[LOCK],))
 
 
 @njit
@@ -66,7 +89,7 @@ def run_stages(pool: np.ndarray, stages: np.ndarray, cursor: np.ndarray) -> None
     """
     # A second caller finds the pool taken, and runs its own shards.
     has_pool = pool[HELPERS] > 0 and not atomic_swap(pool, TAKEN, 1)
-    row, failure, turns, deadline = cursor[ROW], 0, 0, 0
+    row, failure, turns, started = cursor[ROW], 0, 0, 0
     for _ in range(cursor[BUDGET]):
         shards, count = stages[row, 0], stages[row, 1]
         if count < 0:
@@ -76,16 +99,14 @@ def run_stages(pool: np.ndarray, stages: np.ndarray, cursor: np.ndarray) -> None
             turns += count == JUMP
             if count == JUMP and pool[CLOCK] and (turns <= 2 or turns % TURNS_A_LOOK == 0):
                 now = _now(pool, cursor)
-                deadline = deadline or now + BURST_NANOSECONDS
-                if now > deadline:
+                started = started or now
+                if abs(now - started) > BURST_NANOSECONDS:  # the clock may be set back
                     break
             continue
         if has_pool and count > 1:
             pool[SHARDS_END], pool[UNFINISHED], pool[FAILURE] = shards + 8 * count, count, 0
             atomic_swap(pool, UNCLAIMED, count)
-            for _ in range(min(count - 1, atomic_read(pool, ASLEEP))):
-                atomic_add(pool, ASLEEP, -1)
-                call(pool[WRITE], (pool[WRITE_END], np.int64(pool.ctypes.data), 1))
+            _wake(pool, count - 1)
             _claim_shards(pool)
             polls = 0
             while atomic_read(pool, UNFINISHED):
@@ -115,8 +136,7 @@ def _help(pool: np.ndarray) -> None:
             _claim_shards(pool)
             idle = 0
         elif idle == POLLS_BEFORE_YIELDING * YIELDS_BEFORE_SLEEPING:
-            atomic_add(pool, ASLEEP, 1)  # a missed wake-up costs only speed: the caller runs that stage alone
-            call(pool[READ], (pool[READ_END], np.int64(pool.ctypes.data) + 8 * SCRATCH, 1))
+            _sleep(pool)
             idle = 0
         elif idle % POLLS_BEFORE_YIELDING == 0:
             call(pool[YIELD], ())
@@ -140,38 +160,29 @@ def native(kernel: Any, *arguments: Any) -> Callable[[], None]:
 
 
 class Pool:
-    """The process's helper threads. They sleep on a pipe when idle, so other systems than POSIX have none."""
+    """The process's helper threads. They poll for shards, and sleep on a lock when none has come for a while."""
 
     def __init__(self) -> None:
         self.state = np.zeros(128, np.int64)
-        self.helpers = 0
-        self._lock = threading.Lock()
-        if os.name == "posix":
-            self.state[CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-            self.state[CLOCK_ID] = time.CLOCK_MONOTONIC
+        self.state[[ACQUIRE, RELEASE]] = system.ACQUIRE_LOCK, system.RELEASE_LOCK
+        self.state[[YIELD, CLOCK]] = system.YIELD_THREAD, system.TIMESPEC_GET
+        self.reset()
 
     def grow(self, helpers: int) -> None:
-        if os.name != "posix" or helpers <= self.helpers:
+        if helpers <= self.helpers:
             return
         serve = native(_help, self.state)
-        with self._lock:
-            if not self.helpers:
-                libc = ctypes.CDLL(None)
-                self.state[[READ_END, WRITE_END]] = os.pipe()
-                for slot, function in (READ, libc.read), (WRITE, libc.write), (YIELD, libc.sched_yield):
-                    self.state[slot] = ctypes.cast(function, ctypes.c_void_p).value or 0
+        with self._growing:
             while self.helpers < helpers:
                 threading.Thread(target=serve, name="nnjit helper", daemon=True).start()
                 self.helpers = self.state[HELPERS] = self.helpers + 1
 
-    def reset_after_fork(self) -> None:
-        """The child has none of the threads, and starts its own when it needs them."""
-        if self.helpers:
-            os.close(self.state[READ_END])
-            os.close(self.state[WRITE_END])
-        self.state[:CLOCK], self.helpers, self._lock = 0, 0, threading.Lock()
+    def reset(self) -> None:
+        """Start with no helpers. A forked child has none of its parent's, and either lock may be in any state."""
+        self.state[:LOCK], self.state[LOCK] = 0, system.new_held_lock()
+        self.helpers, self._growing = 0, threading.Lock()
 
 
 POOL = Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset_after_fork)
+    os.register_at_fork(after_in_child=POOL.reset)
