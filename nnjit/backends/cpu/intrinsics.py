@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -52,16 +52,23 @@ def select(_: Any, test: Any, if_true: Any, if_false: Any) -> Any:
     return instruction(if_true(test, if_true, if_true), ir.IRBuilder.select)
 
 
-def _extreme(of_floats: str, of_integers: str) -> Any:
+def _extreme(of_floats: str, of_integers: str, comparison: str) -> Any:
+    def by_comparing(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        wins = builder.or_(builder.fcmp_ordered(comparison, a, b), builder.fcmp_unordered("uno", a, a))
+        return builder.select(wins, a, b)
+
     @intrinsic
     def extreme(_: Any, a: Any, b: Any) -> Any:
+        if isinstance(a, types.Float) and binding.llvm_version_info < (17,):  # there the intrinsic aborts on x86
+            return instruction(a(a, a), by_comparing)
         name = f"llvm.{of_floats}.f{a.bitwidth}" if isinstance(a, types.Float) else f"llvm.{of_integers}.i{a.bitwidth}"
         return instruction(a(a, a), lambda builder, a, b: call_llvm(builder, name, a.type, a, b))
 
     return extreme
 
 
-larger, smaller = _extreme("maximum", "smax"), _extreme("minimum", "smin")  # NaN wins, and loops over them vectorise
+# NaN wins, and loops over them vectorise.
+larger, smaller = _extreme("maximum", "smax", ">"), _extreme("minimum", "smin", "<")
 
 
 @intrinsic
