@@ -53,9 +53,12 @@ def test_a_tiny_net_stays_on_the_cpu_and_a_wide_one_does_not(card, rig, threads)
     assert devices(nj.Model(dense(1024, 1024, 10), (512,), loss="mse", threads=threads)) == {"cuda"}
 
 
-def test_more_threads_keep_a_larger_net_on_the_cpu(card):
-    nets = [nj.Model(dense(112, 112, 10), (112,), loss="mse", threads=threads) for threads in (1, 16)]
-    assert list(map(devices, nets)) == [{"cuda"}, {"cpu"}]
+def test_more_threads_keep_larger_nets_on_the_cpu(card):
+    def widest_on_the_cpu(threads):
+        models = {n: nj.Model(dense(n, 10), (n,), loss="mse", threads=threads) for n in range(64, 320, 8)}
+        return max(width for width, model in models.items() if devices(model) == {"cpu"})
+
+    assert widest_on_the_cpu(1) < widest_on_the_cpu(16) < 312
 
 
 def test_a_named_device_wins(card):

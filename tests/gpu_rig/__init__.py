@@ -46,15 +46,15 @@ class Record(NamedTuple):
         return f"{self.kernel.__name__}({', '.join(map(str, self.signature))})"
 
 
-def unavailable():
-    """Why the rig cannot work here, as a reason to skip, or None if it can."""
+def unavailable(tools=WHEELS):
+    """Why the rig cannot work here, as a reason to skip, or None if it can. Only the compile gate needs `tools`."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return "the GPU test rig needs x86-64 or aarch64 Linux"
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
         return "the GPU test rig cannot work while NUMBA_ENABLE_CUDASIM is set"
     if not shutil.which("cc"):
         return "the GPU test rig needs a C compiler named cc"
-    if not (importlib.util.find_spec("numba_cuda") and all(map(wheel_tool, WHEELS))):
+    if not (importlib.util.find_spec("numba_cuda") and all(map(wheel_tool, tools))):
         return 'the GPU test rig needs numba-cuda, ptxas and nvdisasm: pip install ".[test]"'
     return None
 
@@ -75,7 +75,7 @@ def install():
     global _installed
     if _installed:
         return
-    if reason := unavailable():
+    if reason := unavailable(tools=()):
         raise RuntimeError(reason)
     install_driver()  # numba-cuda looks for the driver as it is imported
 

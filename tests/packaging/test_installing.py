@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 import tarfile
 import zipfile
@@ -11,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.manual.pages import ROOT, examples
+from tests.manual.pages import examples
+from tests.packaging.environments import demo_accuracy, new_environment, pip, run
 
 PYTHONS = os.environ.get("PYTHONS", "").split() or [sys.executable]
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 HINTS = """
 import nnjit as nj
 model = nj.Model(nj.Linear(1), (2,), loss="mse", device="cpu")
@@ -33,43 +31,14 @@ for feature in features:
 """
 
 
-def run(*command, folder):
-    done = subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    assert done.returncode == 0, done.stdout
-    return done.stdout
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree as one commit, so that what is tested need not have been committed."""
-    folder = tmp_path_factory.mktemp("source") / "nnjit"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "dist"))
-    run("git", "init", folder=folder)
-    run("git", "add", ".", folder=folder)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All", folder=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def sources(repository):
-    """What to hand to pip, by kind. `build` makes the wheel from the sdist."""
-    run(sys.executable, "-m", "build", folder=repository)
-    [wheel], [sdist] = (repository.glob(f"dist/*{suffix}") for suffix in (".whl", ".tar.gz"))
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{repository.as_uri()}"}
-
-
 @pytest.fixture(scope="module", params=PYTHONS)
 def python(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("environment")
-    run(request.param, "-m", "venv", folder, folder=folder)
-    return folder / "bin" / "python"
+    return new_environment(request.param, tmp_path_factory.mktemp("environment"))
 
 
 def install(python, source):
-    run(python, "-m", "pip", "uninstall", "--yes", "nnjit", folder=python.parent)
-    run(python, "-m", "pip", "install", "--no-compile", source, folder=python.parent)
+    pip(python, "uninstall", "--yes", "nnjit")
+    pip(python, "install", "--no-compile", source)
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
@@ -77,8 +46,7 @@ def test_the_demo_runs(python, sources, kind, tmp_path):
     install(python, sources[kind])
     home = run(python, "-c", "import nnjit; print(nnjit.__file__)", folder=tmp_path)
     assert Path(home.strip()).is_relative_to(python.parents[1])
-    [accuracy] = re.findall(r"held-out digits: ([\d.]+)%", run(python, "-m", "nnjit", "demo", folder=tmp_path))
-    assert float(accuracy) > 97
+    assert demo_accuracy(python, "nnjit", "demo", folder=tmp_path) > 97
 
 
 def test_without_extras_each_feature_says_in_one_line_what_to_install(python, sources, tmp_path):
