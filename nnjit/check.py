@@ -25,25 +25,31 @@ from nnjit.testing.entries import Entry
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
 
-__all__ = ["main"]
+__all__ = ["checks", "describe_gpu", "main", "versions"]
 
 PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings", "cuda-core")
 DTYPES = ("float32", "float64")
 CASES, DRAWS = 6, 60  # for each kernel and dtype, how many cases to run, and how many to look through for them
 REPLAYS = 20
+DECLINED = "skipped: it declines every case on this device"
 
 
 def main() -> int:
     """Print the report. The exit status is 1 if any check fails. Having no GPU is not a failure."""
     print(f"nnjit {nnjit.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    print(", ".join(map(_version, PACKAGES)))
+    print(versions())
     outcomes = []
     for device in _devices():
-        for name, check in _checks(device):
+        for name, check in checks(device):
             outcomes.append(_passes(name, check))
     failed = outcomes.count(False)
     print(f"\n{failed} of {len(outcomes)} checks FAILED." if failed else f"\nNo check failed, of {len(outcomes)}.")
     return 1 if failed else 0
+
+
+def versions(*others: str) -> str:
+    """Those of the packages that nnjit compiles with, and of any others that are named."""
+    return ", ".join(map(_version, (*PACKAGES, *others)))
 
 
 def _version(package: str) -> str:
@@ -61,22 +67,27 @@ def _devices() -> Iterator[str]:
     yield "cpu"
     for index in itertools.count():
         try:
-            gpu: Any = open_device(f"cuda:{index}")
+            gpu = open_device(f"cuda:{index}")
         except DeviceError as error:
             if index == 0:
                 print(f"\ncuda: not checked. {error}")
             return
-        major, minor = gpu.compute_capability
-        size = f"{gpu.multiprocessors} multiprocessors, {gpu.free_bytes() / 2**30:.1f} GiB free"
-        print(f"\n{gpu.name}: {gpu.product_name}, compute capability {major}.{minor}, {size}")
+        print(f"\n{gpu.name}: {describe_gpu(gpu)}")
         yield gpu.name
 
 
-def _checks(device: str) -> Iterator[tuple[str, Callable[[], str]]]:
+def describe_gpu(gpu: Any) -> str:
+    major, minor = gpu.compute_capability
+    size = f"{gpu.multiprocessors} multiprocessors, {gpu.free_bytes() / 2**30:.1f} GiB free"
+    return f"{gpu.product_name}, compute capability {major}.{minor}, {size}"
+
+
+def checks(device: str, cases: int = CASES) -> Iterator[tuple[str, Callable[[], str]]]:
+    """The name of each check of a device, and a function that raises if it fails, or else says what it covered."""
     kind = open_device(device).kind
     for op_type in ROWS:
         for kernel in CHAINS[op_type, kind]:
-            yield f"{op_type.__name__}: {kernel.name}", partial(_check_kernel, Entry(op_type, kernel, device))
+            yield f"{op_type.__name__}: {kernel.name}", partial(_check_kernel, Entry(op_type, kernel, device), cases)
     yield "graph replay" if kind == "cuda" else "repeated plan", partial(_check_replay, device)
 
 
@@ -90,17 +101,17 @@ def _passes(name: str, check: Callable[[], str]) -> bool:
     return True
 
 
-def _check_kernel(entry: Entry) -> str:
+def _check_kernel(entry: Entry, cases: int) -> str:
     few = getattr(open_device(entry.device), "simulated", False)
     done = {}
     for dtype in DTYPES:
         drawn = samples(ROWS[entry.op_type], dtype, DRAWS, few)
-        for case in itertools.islice(filter(entry.precisions_for, drawn), CASES):
+        for case in itertools.islice(filter(entry.precisions_for, drawn), cases):
             for precision in entry.precisions_for(case):
                 with entry.alone():
                     check_op(case, entry.device, gradient=False, precision=precision)
                 done[dtype if precision == "full" else precision] = True
-    return f"ok in {', '.join(done)}" if done else "skipped: it declines every case on this device"
+    return f"ok in {', '.join(done)}" if done else DECLINED
 
 
 def _check_replay(device: str) -> str:
