@@ -52,11 +52,11 @@ def train(workers: dict[str, Worker], workload: Workload, rounds: int, epochs: i
     initial = {name: worker.load(workload) for name, worker in workers.items()}
     scale = min(initial.values())
     tolerance = LOSS_TOLERANCE[next(iter(workers.values())).settings.precision]
-    _require_equal(initial, tolerance * scale, f"{workload.name}, before training")
+    require_equal(initial, tolerance * scale, f"{workload.name}, before training")
 
     # Two epochs are not timed. The first compiles, and gives all the very same batches. The second is a heat.
     in_order = {name: worker.fit(epochs=1, shuffle=False)[1] for name, worker in workers.items()}
-    _require_equal(in_order, SAME_ORDER_TOLERANCE * scale, f"{workload.name}, on the same batches")
+    require_equal(in_order, SAME_ORDER_TOLERANCE * scale, f"{workload.name}, on the same batches")
     heat = {name: worker.fit(epochs=1)[0] for name, worker in workers.items()}
     finalists = [name for name in heat if heat[name] <= HOPELESS * heat[_fastest_variant(name, heat)]]
 
@@ -66,7 +66,7 @@ def train(workers: dict[str, Worker], workload: Workload, rounds: int, epochs: i
         results[name].milliseconds.append(1e3 * seconds / (epochs * workload.steps))
     final = {name: result.loss for name, result in results.items()}
     if workload.batch_size > 1:  # a row at a time, where a run ends depends too much on its shuffle
-        _require_equal(final, SHUFFLED_TOLERANCE * scale, f"{workload.name}, after training")
+        require_equal(final, SHUFFLED_TOLERANCE * scale, f"{workload.name}, after training")
     medians = {name: median(result.milliseconds) for name, result in results.items()}
     return {library(name): results[_fastest_variant(name, medians)] for name in results}
 
@@ -75,7 +75,7 @@ def _fastest_variant(name: str, times: dict[str, float]) -> str:
     return min((other for other in times if library(other) == library(name)), key=times.__getitem__)
 
 
-def _require_equal(losses: dict[str, float], tolerance: float, moment: str) -> None:
+def require_equal(losses: dict[str, float], tolerance: float, moment: str) -> None:
     lowest = min(losses.values())
     if not all(loss - lowest <= tolerance for loss in losses.values()):
         raise SystemExit(f"{moment}: the contenders' losses differ by over {tolerance:.2g}: {losses}")

@@ -21,16 +21,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def machine(*peers: str) -> str:
+def host() -> str:
     processor = platform.processor() or "unknown processor"
     with contextlib.suppress(OSError):
         if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             processor = name[1]
+    return f"{processor}, {usable_cores()} cores, {platform.system()} {platform.machine()}"
+
+
+def machine(*peers: str) -> str:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("nnjit", "numba", "torch", *peers))
-    return (
-        f"{processor}, {usable_cores()} cores, {platform.system()} {platform.machine()}. "
-        f"Python {platform.python_version()}, {versions}."
-    )
+    return f"{host()}. Python {platform.python_version()}, {versions}."
 
 
 def figure(value: float) -> str:

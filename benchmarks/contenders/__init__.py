@@ -5,7 +5,7 @@ workload, each way is a variant, named "library: variant", and the race picks th
 with nothing to offer on some workloads says so with a function `suits(workload)`.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from benchmarks.workloads import Workload
 
 NNJIT = "nnjit"
 PYTORCH = "PyTorch eager"
+GRAPHS = "PyTorch CUDA graphs"
 COMPILED = "torch.compile"
 
 
@@ -30,7 +31,7 @@ ON_CPU = PLAIN | _modules(
         "JAX: scan": "jax_scan",
     }
 )
-ON_CUDA = PLAIN | _modules({"PyTorch CUDA graphs": "torch_graphs"})
+ON_CUDA = PLAIN | _modules({GRAPHS: "torch_graphs"})
 MATMULS = _modules(
     {"PyTorch": "torch_eager", "PyTorch's oneDNN": "torch_onednn", "JAX": "jax_loop", "NumPy": "numpy_blas"}
 )
@@ -60,7 +61,7 @@ class Settings:
 
 
 class Trainer(Protocol):
-    """A workload's net at its initial weights, with its data on the device."""
+    """A workload's net at its initial weights, with its data."""
 
     def __init__(self, workload: Workload, settings: Settings) -> None: ...
 
@@ -69,3 +70,10 @@ class Trainer(Protocol):
 
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         """Train, wait for the device, and return the last epoch's mean loss."""
+
+
+class CudaTrainer(Trainer, Protocol):
+    """That of a contender in `ON_CUDA`."""
+
+    def fit_until(self, is_done: Callable[[], bool]) -> None:
+        """Train, and after each epoch wait for the device and ask whether to stop."""

@@ -49,12 +49,12 @@ def _model(net: nj.Module, input_shape: workloads.Shape, settings: Settings, **o
     )
 
 
-def _resident(array: np.ndarray, settings: Settings) -> Any:
-    if settings.device == "cpu":
-        return array
-    from numba import cuda
+class StopWhen(nj.callbacks.Callback):
+    def __init__(self, is_done: Callable[[], bool]) -> None:
+        self.is_done = is_done
 
-    return cuda.to_device(array)
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        self.model.stop_training = self.is_done()
 
 
 class Trainer:
@@ -63,12 +63,10 @@ class Trainer:
         self.model = _model(build_net(workload), workload.input_shape, settings, **options)
         self.model.load_state_dict(workload.initial_weights())
         self.batch_size = workload.batch_size
-        x, y = workload.data()
-        self.first_batch = x[: self.batch_size], y[: self.batch_size]
-        self.x, self.y = _resident(x, settings), _resident(y, settings)
+        self.x, self.y = workload.data()
 
     def first_batch_loss(self) -> float:
-        return float(self.model.evaluate(*self.first_batch)["loss"])
+        return float(self.model.evaluate(self.x[: self.batch_size], self.y[: self.batch_size])["loss"])
 
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         history = self.model.fit(
@@ -76,13 +74,30 @@ class Trainer:
         )
         return float(history["loss"][-1])
 
+    def fit_until(self, is_done: Callable[[], bool]) -> None:
+        """One call of `fit`, so that the data goes to the device once, before the first epoch."""
+        callbacks = [StopWhen(is_done)]
+        self.model.fit(self.x, self.y, epochs=10**9, batch_size=self.batch_size, callbacks=callbacks, verbose=False)
 
-def matmul_chain(size: int, depth: int, settings: Settings) -> Callable[[], object]:
-    """A function that does `depth` square matmuls, each on the result of the last, and waits for them."""
+
+class Repeated(nj.Module):
+    """One layer, applied again and again. A `Sequential` would list a copy of its weight for each time."""
+
+    def __init__(self, layer: nj.Module, times: int) -> None:
+        self.layer, self.times = layer, times
+
+    def forward(self, x: Any) -> Any:
+        for _ in range(self.times):
+            x = self.layer(x)
+        return x
+
+
+def matmul_chain(size: int, depth: int, settings: Settings) -> Callable[[], np.ndarray]:
+    """A function that does `depth` square matmuls, each on the result of the last, and returns the last row."""
     x, weight = workloads.matmul_operands(size)
-    model = _model(nj.Sequential(*[nj.Linear(size, bias=False)] * depth), (size,), settings)
-    model.load_state_dict(dict.fromkeys(model.state_dict(), weight))
-    return lambda: model.predict(x, batch_size=size)
+    model = _model(Repeated(nj.Linear(size, bias=False), depth), (size,), settings)
+    model.load_state_dict({"layer.weight": weight})
+    return lambda: model.predict(x, batch_size=size)[-1]
 
 
 def resnet18(weights: dict[str, np.ndarray], x: np.ndarray, settings: Settings) -> Callable[[], np.ndarray]:

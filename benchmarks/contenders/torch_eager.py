@@ -107,19 +107,24 @@ class Trainer:
             losses.append(self.loss_sum.item() / self.workload.steps)
         return losses[-1]
 
+    def fit_until(self, is_done: Callable[[], bool]) -> None:
+        self.fit(epochs=1)
+        while not is_done():
+            self.fit(epochs=1)
 
-def matmul_chain(size: int, depth: int, settings: Settings) -> Callable[[], object]:
-    """A function that does `depth` square matmuls, each on the result of the last, and waits for them."""
+
+def matmul_chain(size: int, depth: int, settings: Settings) -> Callable[[], np.ndarray]:
+    """A function that does `depth` square matmuls, each on the result of the last, and returns the last row."""
     configure(settings)
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     x, weight = (torch.from_numpy(array).to(settings.device, dtype) for array in workloads.matmul_operands(size))
     buffers = torch.empty_like(x), torch.empty_like(x)
 
-    def run() -> float:
+    def run() -> np.ndarray:
         result = x
         for index in range(depth):
             result = torch.mm(result, weight.T, out=buffers[index % 2])
-        return result[0, 0].item()
+        return result[-1].to("cpu", torch.float32).numpy()
 
     return run
 

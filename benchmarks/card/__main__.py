@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.card.command import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What the stages do. These functions run in workers: the command's own process never touches CUDA or PyTorch."""
