@@ -21,7 +21,7 @@ from nnjit.compiler.settings import usable_cores
 from nnjit.files import write_atomically
 
 MINUTES, CORE_MINUTES = 8, 48  # the default limit is the longer of these
-USABLE_SHARE = 0.98  # of the limit. The rest is for starting, and for ending the last processes.
+MARGIN_SECONDS = 10  # for starting, and for ending the last processes. It takes at most a tenth of the limit.
 PROBE_SHARE = 0.25
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -29,7 +29,8 @@ INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def main(arguments: Sequence[str] | None = None, sizes: Sizes = Sizes()) -> int:  # noqa: B008 (it is frozen)
     """The exit status is 1 if there is no card, or if any stage fails, runs out of time or is interrupted."""
     options = _parser(sizes).parse_args(arguments)
-    end = time.monotonic() + 60 * options.minutes * USABLE_SHARE
+    limit = 60 * options.minutes
+    end = time.monotonic() + limit - min(MARGIN_SECONDS, limit / 10)
     for number in INTERRUPTS:
         signal.signal(number, _interrupt)
     options.out.mkdir(parents=True, exist_ok=True)
