@@ -1,13 +1,15 @@
 # Each target installs what it needs into $(VENV), and again whenever setup.cfg changes.
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= $(PYTHON)
+OLDEST := .venv-oldest
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest -n 2 --dist worksteal
 NOTEBOOKS := PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python notebooks/run.py
-CORE := --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
+CORE := --ignore tests/card --ignore tests/hosts --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
 
-.PHONY: demo test test-all test-integrations test-packaging test-peers test-gpu lint docs
-.PHONY: notebooks refresh-notebooks accuracy bench bench-neighbours bench-gpu
+.PHONY: demo test test-all test-oldest test-integrations test-packaging test-peers test-card test-arm test-windows
+.PHONY: lint docs notebooks refresh-notebooks accuracy bench bench-neighbours card test-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo
@@ -18,15 +20,22 @@ test: $(VENV)/.test
 test-all: $(VENV)/.test
 	$(PYTEST) $(CORE)
 
+# The same tests as `test`, on the oldest packages that are supported. They need Python 3.11 or 3.12.
+test-oldest: $(OLDEST)/.test
+	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not full" $(CORE)
+
 test-integrations: $(addprefix $(VENV)/., test integrations mpi onnx sklearn)
 	$(PYTEST) tests/integrations
 
 # PYTHONS lists the interpreters to install into; by default it is the one that runs the tests.
 test-packaging: $(VENV)/.test $(VENV)/.packaging
-	PYTHONS="$(PYTHONS)" $(PYTEST) tests/packaging
+	PYTHONS="$(PYTHONS)" OLDEST_PYTHON="$(OLDEST_PYTHON)" $(PYTEST) tests/packaging
 
 test-peers: $(VENV)/.test $(VENV)/.peers
 	$(PYTEST) tests/peers
+
+test-card: $(VENV)/.test $(VENV)/.peers
+	$(PYTEST) tests/card
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(RUN) ruff check .
@@ -62,17 +71,22 @@ bench-neighbours: $(VENV)/.peers
 	$(RUN) benchmarks.neighbours
 
 # These two need a real card. They use the current interpreter as it is, and install nothing.
+card:
+	$(PYTHON) -m benchmarks.card $(ARGS)
+
 test-gpu:
 	$(PYTHON) -m pytest --gpu $(CORE)
-
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.%: setup.cfg | $(VENV)/bin/python
 	$(RUN) pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(OLDEST)/.test: setup.cfg tests/packaging/oldest.txt
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --requirement tests/packaging/oldest.txt --editable ".[cuda12,test-tools]"
 	@touch $@
 
 .NOTPARALLEL:

@@ -1,6 +1,5 @@
 """`python -m nnjit check`: what is installed, and whether every kernel gives the right answer on this machine."""
 
-import importlib.metadata
 import itertools
 import platform
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ import numpy as np
 
 import nnjit
 from nnjit import ops
+from nnjit.backends.cuda import stack
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
@@ -25,9 +25,8 @@ from nnjit.testing.entries import Entry
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
 
-__all__ = ["checks", "describe_gpu", "main", "versions"]
+__all__ = ["main"]
 
-PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings", "cuda-core")
 DTYPES = ("float32", "float64")
 CASES, DRAWS = 6, 60  # for each kernel and dtype, how many cases to run, and how many to look through for them
 REPLAYS = 20
@@ -49,14 +48,7 @@ def main() -> int:
 
 def versions(*others: str) -> str:
     """Those of the packages that nnjit compiles with, and of any others that are named."""
-    return ", ".join(map(_version, (*PACKAGES, *others)))
-
-
-def _version(package: str) -> str:
-    try:
-        return f"{package} {importlib.metadata.version(package)}"
-    except importlib.metadata.PackageNotFoundError:
-        return f"no {package}"
+    return stack.listed(*stack.PACKAGES, *others)
 
 
 def _devices() -> Iterator[str]:

@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 
 from nnjit import check
-from nnjit.backends import cuda as cuda_backend
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
@@ -18,12 +17,6 @@ from tests.gpu_rig import run_python
 def one_op(monkeypatch):
     monkeypatch.setattr(check, "ROWS", {Softmax: ROWS[Softmax]})
     monkeypatch.setattr(check, "DTYPES", ["float32"])
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(cuda_backend, "_devices", {})
-    monkeypatch.setattr(cuda_backend, "DRIVER_LIBRARY", "libnot-installed.so")
 
 
 def test_it_reports_versions_devices_and_kernels(one_op, cuda, capsys):

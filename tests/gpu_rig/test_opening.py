@@ -64,7 +64,7 @@ def test_libraries_that_are_newer_than_the_driver_are_reported(rig, unopened, mo
 
 def break_import(monkeypatch):
     real, fail = importlib.import_module, raising(AttributeError("no NPDatetime"))
-    monkeypatch.setattr(importlib, "import_module", lambda name: (fail if "cuda.kernels" in name else real)(name))
+    monkeypatch.setattr(importlib, "import_module", lambda *args: (fail if "cuda.kernels" in args[0] else real)(*args))
     return "Importing numba-cuda", ("numba-cuda", "numba"), "AttributeError: no NPDatetime"
 
 

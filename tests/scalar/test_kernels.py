@@ -55,6 +55,6 @@ def test_a_gpu_takes_remainders_from_libdevice(rig):
         y, _ = nj.vjp(lambda x: elementwise(lambda x: x % 0.75 + x // 2, x), X, device="cuda")
     np.testing.assert_array_equal(y, X % np.float32(0.75) + X // 2)
     [record] = records
-    code = "\n".join(lower(record.kernel, record.signature, (9, 0)).modules)
+    code = "\n".join(lower(record.kernel, record.signature, (9, 0)).llvm_strs)
     assert "__nv_fmodf" in code
     assert not re.search(r"\bfrem\b", code)

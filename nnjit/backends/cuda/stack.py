@@ -41,6 +41,11 @@ def installed(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
     return versions
 
 
+def listed(*packages: str) -> str:
+    """Those that are installed, with their versions."""
+    return ", ".join(f"{name} {version}" for name, version in installed(packages).items()) or "the system's toolkit"
+
+
 def how_to_install(driver_major: int) -> str:
     """The command for a set that works. It stays with the installed major release of CUDA, if the driver runs that."""
     in_use = installed().get("cuda-bindings", str(driver_major)).partition(".")[0]
@@ -89,7 +94,7 @@ class Proof:
         if self.driver_major < tools.linker[0]:
             raise DeviceError(
                 f"NVIDIA's driver supports CUDA {self.driver_major}, but the libraries are of CUDA {tools.linker[0]} "
-                f"({_listed(*BINDINGS, *NVJITLINK)}). Update the driver, or uninstall those libraries. "
+                f"({listed(*BINDINGS, *NVJITLINK)}). Update the driver, or uninstall those libraries. "
                 + how_to_install(self.driver_major)
             )
 
@@ -111,7 +116,7 @@ class Proof:
             raise
         except Exception as error:  # a clash of versions may raise anything
             raise DeviceError(
-                f"{action} fails with {_listed(*packages)}. {how_to_install(self.driver_major)} "
+                f"{action} fails with {listed(*packages)}. {how_to_install(self.driver_major)} "
                 f"The error was {type(error).__name__}: {' '.join(str(error).split())}"
             ) from error
 
@@ -119,7 +124,3 @@ class Proof:
 def _exponentiate(x: Any) -> None:
     """It needs libdevice, as most kernels do."""
     x[0] = math.exp(x[0])
-
-
-def _listed(*packages: str) -> str:
-    return ", ".join(f"{name} {version}" for name, version in installed(packages).items()) or "the system's toolkit"
