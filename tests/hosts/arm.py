@@ -40,7 +40,7 @@ def set_up(folder):
     keyring = folder / "keyring/usr/share/keyrings/debian-archive-keyring.gpg"
     _unpack(_download(folder / "apt-amd64", keyring, "amd64", "qemu-user-static"), folder / "qemu")
     _unpack(_download(folder / "apt-arm64", keyring, "arm64", f"python{PYTHON_VERSION}", "libstdc++6"), folder / "root")
-    wheels.install(folder / "root/usr/lib/python3/dist-packages", PYTHON_VERSION, PLATFORMS)
+    wheels.install(wheels.requirements(), folder / "root/usr/lib/python3/dist-packages", PYTHON_VERSION, PLATFORMS)
     [launcher] = python(folder)
     launcher.write_text(LAUNCHER)
     launcher.chmod(0o755)

@@ -16,8 +16,7 @@ def requirements():
     return [*setup["options"]["install_requires"].strip().splitlines(), *TEST_TOOLS]
 
 
-def install(folder, python_version, platforms, *extras):
-    """pip reads markers as for this system, so `extras` must include what packages need only on the other one."""
+def install(packages, folder, python_version, platforms):
     wanted = ["--python-version", python_version, *(f"--platform={platform}" for platform in platforms)]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
-    subprocess.run([*pip, "--target", folder, *wanted, *requirements(), *extras], check=True)
+    subprocess.run([*pip, "--target", folder, *wanted, *packages], check=True)

@@ -6,18 +6,17 @@ import subprocess
 from tests.hosts import wheels
 
 PYTHON_VERSION = "3.12"  # the last with a wheel of the safetensors below
-PACKAGES = (
-    "safetensors==0.4.3",  # newer wheels need bcryptprimitives.dll, which Wine 8 lacks
-    "pandas",
-    "colorama",
-    "tzdata",
-)
+SAFETENSORS = "safetensors==0.4.3"  # later wheels need bcryptprimitives.dll, which Wine 8 lacks
+EXTRAS = ("pandas", "colorama", "tzdata")  # pip reads markers as for Linux, so it would miss the last two
 TESTS = (
     "tests/hosts/test_demo.py",
     "tests/cpu",
     "tests/robustness/test_concurrency.py",
     "tests/ops/test_table.py::test_kernel_matches_reference",
-    "tests/saving",
+    "tests/saving/test_formats.py",
+    # Others in this file need symbolic links, or save a model with no weights, which that safetensors gets wrong.
+    "tests/saving/test_saving.py::test_training_resumes_in_a_new_process_to_identical_bits",
+    "tests/saving/test_saving.py::test_a_failed_save_leaves_the_old_file",
     "tests/inference/test_predictor.py",
 )
 
@@ -25,7 +24,8 @@ TESTS = (
 def set_up(folder):
     create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
     subprocess.run([*create, "--platform=win-64", "--prefix", folder / "root", f"python={PYTHON_VERSION}"], check=True)
-    wheels.install(folder / "root/Lib/site-packages", PYTHON_VERSION, ["win_amd64"], *PACKAGES)
+    wanted = [SAFETENSORS if line.startswith("safetensors") else line for line in wheels.requirements()]
+    wheels.install([*wanted, *EXTRAS], folder / "root/Lib/site-packages", PYTHON_VERSION, ["win_amd64"])
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=os.environ | environment(folder), check=True)
 
 
