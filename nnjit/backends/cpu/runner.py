@@ -168,6 +168,11 @@ class Pool:
         self.state[[YIELD, CLOCK]] = system.YIELD_THREAD, system.TIMESPEC_GET
         self.reset()
 
+    def reset(self) -> None:
+        """Start with no helpers. A forked child has none of its parent's, and either lock may be in any state."""
+        self.state[:LOCK], self.state[LOCK] = 0, system.new_held_lock()
+        self.helpers, self._growing = 0, threading.Lock()
+
     def grow(self, helpers: int) -> None:
         if helpers <= self.helpers:
             return
@@ -176,11 +181,6 @@ class Pool:
             while self.helpers < helpers:
                 threading.Thread(target=serve, name="nnjit helper", daemon=True).start()
                 self.helpers = self.state[HELPERS] = self.helpers + 1
-
-    def reset(self) -> None:
-        """Start with no helpers. A forked child has none of its parent's, and either lock may be in any state."""
-        self.state[:LOCK], self.state[LOCK] = 0, system.new_held_lock()
-        self.helpers, self._growing = 0, threading.Lock()
 
 
 POOL = Pool()
