@@ -37,6 +37,13 @@ test-peers: $(VENV)/.test $(VENV)/.peers
 test-card: $(VENV)/.test $(VENV)/.peers
 	$(PYTEST) tests/card
 
+# These two emulate another host, and take too long for CI.
+test-arm: | $(VENV)/bin/python
+	$(RUN) tests.hosts arm
+
+test-windows: | $(VENV)/bin/python
+	$(RUN) tests.hosts windows
+
 lint: $(VENV)/.test $(VENV)/.lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .

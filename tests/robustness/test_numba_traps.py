@@ -163,7 +163,8 @@ def test_the_hot_loops_of_training_are_vectorised(disassemble):
 
     listings = disassemble(train)
     assert len(matching(PACKED, listings)) > 10
-    assert matching(PACKED.replace("ps", "ss"), listings) - matching(PACKED, listings) == set()
+    scalar = matching(PACKED.replace("ps", "ss") + r"|\bv?u?comiss\b", listings) - matching(PACKED, listings)
+    assert scalar == {"argmax_axis"}  # of the accuracy, over a row of classes. Each comparison needs the last.
 
 
 @pytest.mark.parametrize("name", ["relu", "leaky_relu", "sigmoid", "tanh", "gelu"])

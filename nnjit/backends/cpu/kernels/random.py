@@ -39,13 +39,18 @@ def _draw(key: Any, place: int, bits: int) -> Any:
 
 
 @njit
+def _drop_row(key: Any, first: int, step: int, x: np.ndarray, y: np.ndarray, threshold: int, scale: float) -> None:
+    """A function of its own, since LLVM 15 does not vectorise this loop inside another."""
+    for i in range(len(y)):
+        is_dropped = _draw(key, first + i * step, DROPOUT_BITS) < threshold
+        y[i] = x[i] * select(is_dropped, x.dtype.type(0), scale)
+
+
+@njit
 def drop_rows(source: Source, x: np.ndarray, y: np.ndarray, threshold: int, scale: float) -> None:
-    key, zero = _key(source), x.dtype.type(0)
+    key = _key(source)
     for row in range(len(y)):
-        first, values, results = source.row_places[row], x[row], y[row]
-        for i in range(len(results)):
-            is_dropped = _draw(key, first + i * source.place_step, DROPOUT_BITS) < threshold
-            results[i] = values[i] * select(is_dropped, zero, scale)
+        _drop_row(key, source.row_places[row], source.place_step, x[row], y[row], threshold, scale)
 
 
 @njit

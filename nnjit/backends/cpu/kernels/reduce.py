@@ -78,7 +78,9 @@ def argmax_axis(x: np.ndarray, winners: np.ndarray) -> None:
         for k in range(x.shape[2]):
             winner, best = 0, x[i, 0, k]
             for j in range(1, x.shape[1]):
-                if best == best and not x[i, j, k] <= best:
+                if best != best:  # the first NaN wins
+                    break
+                if not x[i, j, k] <= best:
                     winner, best = j, x[i, j, k]
             winners[i, k] = winner
 
