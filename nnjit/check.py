@@ -18,7 +18,7 @@ from nnjit.compiler import gradients, new_engine
 from nnjit.compiler.place import Location
 from nnjit.compiler.settings import usable_cores
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Spec, Variable, constant
+from nnjit.graph import Graph, Spec, Ref, constant
 from nnjit.ops.elementwise import update
 from nnjit.testing import assert_close, check_op
 from nnjit.testing.entries import Entry
@@ -115,7 +115,7 @@ def _check_replay(device: str) -> str:
 def _descended(device: str) -> np.ndarray:
     """A layer's weights after steps of gradient descent that are recorded once and then replayed."""
     random, engine = np.random.default_rng(0), new_engine(device, Settings(threads=2))
-    x, weight = (Variable(name, Spec(shape, "float32")) for name, shape in (("x", (5, 4)), ("weight", (3, 4))))
+    x, weight = (Ref(name, Spec(shape, "float32")) for name, shape in (("x", (5, 4)), ("weight", (3, 4))))
     for variable in x, weight:
         engine.create(variable, Location(device, (0, 1)), random.standard_normal(variable.spec.shape, np.float32))
     weights = weight()

@@ -1,5 +1,7 @@
 """Keeping Ctrl-C and `fork` from landing in the middle of something."""
 
+from __future__ import annotations
+
 import functools
 import os
 import signal
@@ -8,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -69,6 +71,24 @@ def delays_fork(function: Callable[Parameters, Result]) -> Callable[Parameters, 
     return delaying
 
 
+class Exclusive:
+    """Something that one thread at a time may change, or see whole, by holding `_changing`."""
+
+    _changing: threading.RLock
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls)
+        made._changing, _exclusives[id(made)] = threading.RLock(), made
+        return made
+
+    def _abandoned(self) -> None:
+        """Called in a forked child, where the thread that held the lock does not exist and would never let go."""
+        self._changing = threading.RLock()
+
+
+_exclusives: weakref.WeakValueDictionary[int, Exclusive] = weakref.WeakValueDictionary()
+
+
 def _before_fork() -> None:
     taken = _this_thread.taken = []
     deadline = time.monotonic() + FORK_PATIENCE
@@ -82,5 +102,14 @@ def _after_fork() -> None:
         _this_thread.taken.pop().release()
 
 
+def _after_fork_in_child() -> None:
+    _after_fork()
+    for each in list(_exclusives.values()):
+        if each._changing.acquire(blocking=False):
+            each._changing.release()
+        else:
+            each._abandoned()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

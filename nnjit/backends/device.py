@@ -73,6 +73,27 @@ class Device(ABC):
         return self.name
 
 
+class Scratch:
+    """Working memory that a kernel has only while it runs, and so shares with those of other nodes and programs."""
+
+    def __init__(self) -> None:
+        self._idle: list[Array] = []
+        self._busy: list[Array] = []
+
+    def take(self, device: Device, nbytes: int) -> Array:
+        """A piece that is outgrown gives way to one at least twice as large, so that few sizes accumulate."""
+        fitting = [index for index, memory in enumerate(self._idle) if memory.nbytes >= nbytes]
+        if fitting:
+            self._busy.append(self._idle.pop(fitting[0]))
+        else:
+            self._busy.append(device.allocate(max(nbytes, 2 * self._idle.pop().nbytes if self._idle else 0)))
+        return self._busy[-1]
+
+    def release(self) -> None:
+        """Let later nodes reuse all that has been taken."""
+        self._idle, self._busy = sorted(self._idle + self._busy, key=lambda memory: memory.nbytes), []
+
+
 class Program(ABC):
     """A sequence of kernel launches over fixed addresses: recorded once, then run any number of times.
 
@@ -81,9 +102,8 @@ class Program(ABC):
 
     def __init__(self, device: Device, settings: Settings) -> None:
         self.device, self.settings = device, settings
-        self.nbytes = 0  # of constants and scratch
-        self._idle_scratch: list[Array] = []
-        self._busy_scratch: list[Array] = []
+        self.nbytes = 0  # of its constants and tables
+        self.scratch_pool = Scratch()
 
     def constant(self, values: np.ndarray) -> Array:
         """A copy on the device of a table that was worked out while planning."""
@@ -94,20 +114,15 @@ class Program(ABC):
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Uninitialised working memory, which is the current node's until `end_node`."""
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        fitting = [index for index, memory in enumerate(self._idle_scratch) if memory.nbytes >= nbytes]
-        if fitting:
-            memory = self._idle_scratch.pop(fitting[0])
-        else:
-            memory = self.device.allocate(nbytes)
-            self.nbytes += nbytes
-        self._busy_scratch.append(memory)
+        memory = self.scratch_pool.take(self.device, math.prod(shape) * np.dtype(dtype).itemsize)
         return self.device.view(memory, 0, shape, dtype)
 
     def end_node(self) -> None:
         """Let later nodes reuse the scratch handed out so far."""
-        self._idle_scratch = sorted(self._idle_scratch + self._busy_scratch, key=lambda memory: memory.nbytes)
-        self._busy_scratch = []
+        self.scratch_pool.release()
+
+    def strip(self) -> None:  # noqa: B027 (a back end need not)
+        """Forget what a finished program does not need in order to run."""
 
     @abstractmethod
     def finish(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
-from nnjit.graph import Constant, Graph, Input, Value, Variable
+from nnjit.graph import Commit, Constant, Graph, Input, Value, Ref
 from nnjit.ops.control import Control
 
 
@@ -17,36 +17,31 @@ def widened(array: np.ndarray) -> np.ndarray:
 def interpret(
     graph: Graph,
     inputs: Sequence[np.ndarray],
-    variables: MutableMapping[Variable, np.ndarray],
+    variables: MutableMapping[Ref, np.ndarray],
     values: Sequence[Value] | None = None,
 ) -> list[np.ndarray]:
-    """The outputs of `graph`, or other `values` of it. Its effects replace entries of `variables`."""
+    """The outputs of `graph`, or other `values` of it. Its commits replace entries of `variables`."""
     values = graph.outputs if values is None else values
     arrays = {value: widened(array) for value, array in zip(graph.inputs, inputs, strict=True)}
-    owners: dict[Value, Variable] = {}
-
-    def current(value: Value) -> np.ndarray:
-        return variables[owners[value]] if value in owners else arrays[value]
+    committed: dict[Ref, np.ndarray] = {}
 
     def run(inner: Graph, inputs: Sequence[np.ndarray], values: Sequence[Value]) -> list[np.ndarray]:
         return interpret(inner, inputs, variables, values)
 
     for node in graph.nodes:
-        op = node.op
-        if isinstance(op, Variable):
-            owners[node.output] = op
-        elif isinstance(op, Constant):
-            arrays[node.output] = widened(op.array)
+        op, operands = node.op, [arrays[value] for value in node.inputs]
+        if isinstance(op, Ref | Constant):
+            arrays[node.output] = widened(variables[op] if isinstance(op, Ref) else op.array)
+        elif isinstance(op, Commit):
+            [committed[op.ref]] = operands
         elif isinstance(op, Control):
             asked = set(values)
             wanted = {n for n, value in enumerate(node.outputs) if value in asked or graph.consumers[value]}
-            arrays.update(zip(node.outputs, op.reference(run, wanted, *map(current, node.inputs)), strict=True))
+            arrays.update(zip(node.outputs, op.reference(run, wanted, *operands), strict=True))
         elif not isinstance(op, Input):
             with np.errstate(all="ignore"):
-                results = op.reference(*map(current, node.inputs))
+                results = op.reference(*operands)
             results = results if isinstance(results, tuple) else (results,)
             arrays.update(zip(node.outputs, map(np.asarray, results), strict=True))
-            for output, source in op.overwrites(len(node.inputs)).items():
-                owner = owners[node.outputs[output]] = owners[node.inputs[source]]
-                variables[owner] = arrays[node.outputs[output]]
-    return [current(value).copy() for value in values]
+    variables.update(committed)
+    return [arrays[value].copy() for value in values]

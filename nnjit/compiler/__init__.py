@@ -1,6 +1,6 @@
 """From a graph to a plan.
 
-graph --autodiff--> graph --flatten, place, version, fold, merge, fuse, lay out--> graph --plan memory--> plan
+graph --autodiff--> graph --copy for updates, flatten, place, fold, merge, fuse, lay out--> graph --plan memory--> plan
 """
 
 from nnjit.compiler.autodiff import gradients

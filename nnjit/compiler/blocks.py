@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
-from nnjit.graph import Constant, Graph, Node, Value, Variable
+from nnjit.graph import Constant, Graph, Node, Value, Ref
 from nnjit.ops.jumps import End, Enter
 from nnjit.ops.plumbing import Relayout, Transfer
 
@@ -31,6 +31,21 @@ def viewed(value: Value) -> Value:
     return viewed(value.node.inputs[0]) if value.node.op.is_view else value
 
 
+def overwritten(value: Value) -> Value:
+    """The value whose memory this one took over, through any number of updates in place, or else itself."""
+    while positions := value.node.op.overwrites(len(value.node.inputs)):
+        place = next(place for place, output in enumerate(value.node.outputs) if output is value)
+        value = value.node.inputs[positions[place]]
+    return value
+
+
+def owner(value: Value) -> Value:
+    """The first value in the memory that this one lies in."""
+    while (earlier := overwritten(viewed(value))) is not value:
+        value = earlier
+    return value
+
+
 def loops(graph: Graph) -> list[tuple[Node, Node]]:
     """The first and last node of each block that repeats. An inner one comes before those around it."""
     entered, found = [], []
@@ -53,7 +68,7 @@ def hoisted_order(graph: Graph) -> list[Node]:
         ahead: list[Node] = []
         staying: list[Node] = []
         for node in inside:
-            is_copy = node.op.is_view or isinstance(node.op, Transfer | Relayout | Constant | Variable)
+            is_copy = node.op.is_view or isinstance(node.op, Transfer | Relayout | Constant | Ref)
             moves = is_copy and changing.isdisjoint(node.inputs)
             (ahead if moves else staying).append(node)
             changing.update(() if moves else node.outputs)

@@ -1,6 +1,7 @@
 """Running a function of `nnjit.ops` on arrays at once, forward or backward."""
 
 import os
+import secrets
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,16 +11,17 @@ from nnjit.backends.registry import CHAINS
 from nnjit.compiler.autodiff import gradients
 from nnjit.compiler.engine import new_engine
 from nnjit.compiler.settings import checked_settings
-from nnjit.compiler.shelf import Shelf
+from nnjit.compiler.pool import Pool
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, placeholder
+from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, constant, placeholder
 from nnjit.graph.sketch import Sketch
 from nnjit.graph.trace import tracing
 from nnjit.ops.dispatch import Eager, as_array
+from nnjit.ops.sampling import key_of
 
 KEPT_BYTES = 4 * 2**20  # of a graph's values. A larger plan is not kept: it would hold much memory to save little.
 
-_plans = Shelf(kinds=64)
+_plans = Pool(kinds=64)
 
 
 def vjp(
@@ -61,6 +63,7 @@ def vjp(
 def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[Graph, bool]:
     """The function's graph, and whether it returned a bare value."""
     with tracing() as trace:
+        trace.new_key = lambda shape: key_of(constant(secrets.randbits(63)))
         inputs = [placeholder(Spec(array.shape, array.dtype)) for array in arrays]
         returned = function(*inputs)
     outputs = returned if isinstance(returned, tuple | list) else [returned]

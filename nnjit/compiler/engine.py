@@ -1,49 +1,56 @@
-"""An engine keeps variables, and turns graphs over them into something that runs."""
+"""An engine turns graphs into something that runs."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Array, Settings
-from nnjit.backends.devices import canonical, open_device
+from nnjit.backends.devices import canonical
 from nnjit.backends.layouts import natural
-from nnjit.backends.reference import interpret, widened
-from nnjit.compiler.effects import version_variables
+from nnjit.backends.reference import interpret
 from nnjit.compiler.flatten import flatten
 from nnjit.compiler.fold import fold_constants
 from nnjit.compiler.fuse import fuse_epilogues
+from nnjit.compiler.in_place import lower_commits, with_copies
 from nnjit.compiler.layout import Step, lay_out, preferred_location
 from nnjit.compiler.memory import plan_memory
-from nnjit.compiler.merge import merge_in_loops
+from nnjit.compiler.merge import merge_elementwise
 from nnjit.compiler.place import Location, Placer, insert_transfers
-from nnjit.compiler.plan import Plan, calls_of
+from nnjit.compiler.plan import Plan, without_idle_assignments
 from nnjit.compiler.simplify import sum_before_unpooling
-from nnjit.compiler.storage import Storage
-from nnjit.graph import Graph, Layout, Node, Scope, Value, Variable
+from nnjit.compiler.store import STORE, Store
+from nnjit.compiler.workspace import Workspace
+from nnjit.errors import DeviceError
+from nnjit.graph import Commit, Graph, Node, Ref, Scope, Value
 from nnjit.interruptions import ctrl_c_delayed, delays_fork
 from nnjit.ops.host import Chain
 
 
 class Runnable(Protocol):
-    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]: ...
+    nbytes: int  # of its own, outside the workspace
 
-    def repeat(self, times: int) -> None: ...
+    def __call__(self, *inputs: Array) -> list[np.ndarray]:
+        """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""
+
+    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> None:
+        """As a call, but the outputs are copied to `targets`."""
+
+    def repeat(self, times: int) -> None:
+        """Run for the effects alone."""
+
+    def stripped(self) -> Runnable:
+        """The same, without what only its making needed."""
 
 
 class Engine(ABC):
-    """A variable's array is freed once nothing refers to the variable."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.locations: WeakKeyDictionary[Variable, Location] = WeakKeyDictionary()
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings, self.store = settings, store
 
     @abstractmethod
     def place(self, graph: Graph) -> Graph:
@@ -52,138 +59,90 @@ class Engine(ABC):
     def best_location(self, variable: Value, placed: Graph) -> Location:
         return Location(variable.node.device, natural(variable.ndim))
 
-    def create(self, variable: Variable, location: Location, contents: ArrayLike | None = 0) -> None:
-        """Give `variable` an array. With None for `contents`, it must be written before it is read."""
-        self.locations[variable] = location
-        self._allocate(variable)
-        if contents is not None:
-            self.write(variable, np.broadcast_to(contents, variable.spec.shape))
-
     @abstractmethod
-    def _allocate(self, variable: Variable) -> None: ...
-
-    @abstractmethod
-    def read(self, variable: Variable, rows: int | None = None) -> np.ndarray:
-        """A copy in the public layout: of the whole array, or of the first `rows` of a row-major one."""
-
-    @abstractmethod
-    def write(self, variable: Variable, contents: np.ndarray, first_row: int | None = None) -> None:
-        """Replace the whole array, or in a row-major one as many rows as are given, from `first_row`."""
-
-    def edit(self, variable: Variable, layout: Layout, change: Callable[[np.ndarray], None]) -> None:
-        """Let `change` work in place on a vector of the elements, in the order of `layout`."""
-        stored = np.array(self.read(variable).transpose(layout), order="C")
-        change(stored.reshape(-1))
-        self.write(variable, stored.transpose(np.argsort(layout).tolist()))
-
-    @abstractmethod
-    def plan(self, graph: Graph) -> Runnable:
-        """Ready a graph whose batch size is bound."""
+    def plan(self, graph: Graph, workspace: Workspace | None = None) -> Runnable:
+        """Ready a graph whose sizes are bound."""
 
 
 class NativeEngine(Engine):
-    def __init__(self, device: str, settings: Settings) -> None:
-        super().__init__(settings)
-        self.placer = Placer(device, settings)
-        self.storage: WeakKeyDictionary[Variable, Storage] = WeakKeyDictionary()
-        self._arrays: WeakKeyDictionary[Variable, Array] = WeakKeyDictionary()  # a view costs more than a small read
+    """With `merges`, element-wise ops are merged outside loops too, at the price of a compile for each new chain."""
+
+    def __init__(self, device: str, settings: Settings, store: Store = STORE, merges: bool = False) -> None:
+        super().__init__(settings, store)
+        self.placer, self._merges = Placer(device, settings), merges
 
     def place(self, graph: Graph) -> Graph:
-        return self.placer(graph)
+        devices = {ref: self.store.locations[ref].device for ref in _committed(graph)}
+        return self.placer(lower_commits(with_copies(graph), devices))
 
     def best_location(self, variable: Value, placed: Graph) -> Location:
         return preferred_location(variable, placed, self.settings)
 
-    def _allocate(self, variable: Variable) -> None:
-        device = open_device(self.locations[variable].device)
-        self.storage[variable] = Storage(device, device.allocate(variable.spec.nbytes))
-        self._arrays.pop(variable, None)
-
-    def borrow(self, variable: Variable, device: str, array: Array) -> None:
-        """Let `variable` be a C-contiguous array that is on the device already, with no copy."""
-        self.locations[variable] = Location(device, natural(variable.spec.ndim))
-        self.storage[variable] = Storage(open_device(device), array.reshape(-1).view(np.uint8))
-        self._arrays.pop(variable, None)
-
-    def _array(self, variable: Variable) -> Array:
-        if (array := self._arrays.get(variable)) is None:
-            array = self._arrays[variable] = self.storage[variable].array(
-                variable.spec, self.locations[variable].layout
-            )
-        return array
-
-    def read(self, variable: Variable, rows: int | None = None) -> np.ndarray:
-        array = self._array(variable)
-        return self.storage[variable].device.read(array if rows is None else array[:rows])
-
-    def write(self, variable: Variable, contents: np.ndarray, first_row: int | None = None) -> None:
-        target = self._array(variable)
-        if first_row is not None:
-            target = target[first_row : first_row + len(contents)]
-        self.storage[variable].device.write(target, np.asarray(contents, variable.spec.dtype))
-
-    def edit(self, variable: Variable, layout: Layout, change: Callable[[np.ndarray], None]) -> None:
-        if layout != self.locations[variable].layout:
-            super().edit(variable, layout, change)
-            return
-        device = self.storage[variable].device
-        calls_of(device).on_host(device, change, self._array(variable).transpose(layout).reshape(-1))()
-
     def schedule(self, graph: Graph) -> tuple[Graph, dict[Node, Step]]:
         """Every pass that maps a graph to a graph."""
-        graph = version_variables(sum_before_unpooling(self.place(graph)))
-        graph = fuse_epilogues(merge_in_loops(fold_constants(graph)), self.settings)
-        return lay_out(insert_transfers(graph, self.locations), self.locations, self.settings)
+        locations = self.store.locations
+        if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):
+            raise DeviceError("A model on 'reference' runs only there; give the function device='reference' or 'auto'.")
+        graph = fold_constants(sum_before_unpooling(self.place(graph)))
+        graph = fuse_epilogues(merge_elementwise(graph, everywhere=self._merges), self.settings)
+        graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)
+        return graph, without_idle_assignments(steps)
 
     @delays_fork
-    def plan(self, graph: Graph, reuse_memory: bool = True) -> Plan:
+    def plan(self, graph: Graph, workspace: Workspace | None = None, reuse_memory: bool = True) -> Plan:
         graph, steps = self.schedule(graph)
-        return Plan(graph, steps, plan_memory(graph, reuse_memory), self.storage, self.settings)
+        memory = plan_memory(graph, reuse_memory)
+        return Plan(graph, steps, memory, self.store.storage, self.settings, workspace or Workspace())
 
 
 class ReferenceEngine(Engine):
     """Runs the ops' NumPy definitions in float64, whatever devices the graph names."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.arrays: WeakKeyDictionary[Variable, np.ndarray] = WeakKeyDictionary()
-
     def place(self, graph: Graph) -> Graph:
         graph = flatten(graph, _reference_link, {})
         return graph.rewrite(lambda node, inputs: Node(node.op, inputs, Scope(node.scope.layer, "reference")).outputs)
 
-    def _allocate(self, variable: Variable) -> None:
-        self.arrays[variable] = widened(np.zeros(variable.spec.shape, variable.spec.dtype))
-
-    def read(self, variable: Variable, rows: int | None = None) -> np.ndarray:
-        return self.arrays[variable][... if rows is None else slice(rows)].copy()
-
-    def write(self, variable: Variable, contents: np.ndarray, first_row: int | None = None) -> None:
-        self.arrays[variable][... if first_row is None else slice(first_row, first_row + len(contents))] = contents
-
-    def plan(self, graph: Graph) -> Runnable:
+    def plan(self, graph: Graph, workspace: Workspace | None = None) -> Runnable:
         computed = (node for node in graph.nodes if node.inputs and not (node.op.graphs or node.op.is_view))
         host_memory.require(sum(8 * value.spec.size for node in computed for value in node.outputs), "One batch")
-        return Interpreted(graph, self.arrays)
+        return Interpreted(graph, self.store)
 
 
 def _reference_link(node: Node) -> str:
     return "cpu" if isinstance(node.op, Chain) and not node.op.fallback else "reference"
 
 
+def _committed(graph: Graph) -> list[Ref]:
+    return [node.op.ref for node in graph.effects if isinstance(node.op, Commit)]
+
+
 class Interpreted:
-    def __init__(self, graph: Graph, variables: WeakKeyDictionary[Variable, np.ndarray]) -> None:
-        self.graph, self.variables = graph, variables
+    nbytes = 0
+
+    def __init__(self, graph: Graph, store: Store) -> None:
+        self._graph, self._store, self._written = graph, store, _committed(graph)
+        self._read = {node.op for node in graph.nodes if isinstance(node.op, Ref)}
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        with ctrl_c_delayed() if self.graph.effects and self.variables else nullcontext():
-            return interpret(self.graph, inputs, self.variables)
+        variables = {ref: self._store.read(ref) for ref in self._read}
+        outputs = interpret(self._graph, inputs, variables)
+        with ctrl_c_delayed() if self._written else nullcontext(), np.errstate(over="ignore"):
+            for ref in self._written:
+                self._store.write(ref, variables[ref])
+        return outputs
+
+    def into(self, targets: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
+        for target, output in zip(targets, self(*inputs), strict=True):
+            target[...] = output
 
     def repeat(self, times: int) -> None:
         for _ in range(times):
             self()
 
+    def stripped(self) -> Runnable:
+        return self
 
-def new_engine(device: str, settings: Settings) -> Engine:
+
+def new_engine(device: str, settings: Settings, store: Store = STORE) -> Engine:
     name = canonical(device, also=("auto", "reference"))
-    return ReferenceEngine(settings) if name == "reference" else NativeEngine(name, settings)
+    return ReferenceEngine(settings, store) if name == "reference" else NativeEngine(name, settings, store)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nnjit.backends.device import Device, Settings, Work
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler.cost import work_of
-from nnjit.graph import Constant, Graph, Input, Node, Value, Variable
+from nnjit.graph import Constant, Graph, Input, Node, Value, Ref
 from nnjit.ops.control import NO_LIMIT, Control, Loop
 
 TRANSFER_SECONDS, BUS_BYTES_PER_SECOND = 25e-6, 8e9  # a transfer goes through Python, and waits for the GPU
@@ -120,14 +120,14 @@ class Estimate:
         sites = dict.fromkeys(graph.inputs, entry) if entry else {}
         copied: set[tuple[Value, Site]] = set()
         for node in graph.nodes:
-            if isinstance(node.op, Input | Constant | Variable):
+            if isinstance(node.op, Input | Constant | Ref):
                 continue
             asked, layer = node.scope.device or around, self._leaders.get(node.scope.layer, node.scope.layer)
             site = Site(device=device) if (device := self._settled(node, asked)) else Site(layer)
             if not site.device:
                 self.layers.setdefault(layer, {self.cpu: 0, self.gpu: 0})
             for value in node.inputs:
-                if isinstance(value.node.op, Variable) and value not in sites:
+                if isinstance(value.node.op, Ref) and value not in sites:
                     sites[value] = site
                     self._keep(site, value)
                 elif (value, site) not in copied:

@@ -20,7 +20,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nnjit.compiler.blocks import viewed
+from nnjit.compiler.blocks import overwritten, owner
+from nnjit.compiler.in_place import with_copies
 from nnjit.graph import Constant, Graph, Input, Node, Value, constant, scope
 from nnjit.graph.trace import TRACE, tracing
 from nnjit.ops.control import NO_LIMIT, Cond, Control, Loop
@@ -71,9 +72,11 @@ class Flattener:
             pending += more
         return found
 
-    def _inline(self, graph: Graph, arguments: Sequence[Value]) -> dict[Value, Value]:
+    def _inline(self, graph: Graph, arguments: Sequence[Value], writable: Sequence[Value] = ()) -> list[Value]:
+        graph = with_copies(graph, set(writable))
         given = {value.node: [argument] for value, argument in zip(graph.inputs, arguments, strict=True)}
-        return graph.replay(lambda node, inputs: given[node] if isinstance(node.op, Input) else self.rule(node, inputs))
+        new = graph.replay(lambda node, inputs: given[node] if isinstance(node.op, Input) else self.rule(node, inputs))
+        return [new[value] for value in graph.outputs]
 
     @contextmanager
     def _block(self, repeats: bool) -> Iterator[None]:
@@ -105,20 +108,20 @@ class Flattener:
 
     def _cond(self, op: Cond, node: Node, inputs: list[Value]) -> list[Value]:
         predicate, *captured = inputs
-        outputs = [predicate, *(Slot(value.spec)() for value in node.outputs[1:])]
-        for graph, given_out, is_first in zip(op.graphs, op.given_out, (True, False), strict=True):
+        results = [Slot(value.spec)() for value in op.if_true.outputs]
+        for graph, is_first in zip(op.graphs, (True, False), strict=True):
             with self._block(repeats=False):
                 self._leave(predicate, when=not is_first)
-                new = self._inline(graph, captured)
-                for position, value in given_out.items():
-                    self._assign(outputs[position], new[value])
-        return outputs
+                for slot, old, new in zip(results, graph.outputs, self._inline(graph, captured), strict=True):
+                    if not isinstance(old.node.op, Slot):  # which stands for a residual of the other branch
+                        self._assign(slot, new)
+        return [predicate, *results]
 
     def _loop(self, op: Loop, node: Node, inputs: list[Value]) -> list[Value]:
         limit, first_state, sequences, captured = op.split(inputs)
         limit = _at_most(limit, op.row_count(inputs))
         state = list(map(self._slot, first_state))
-        stacks = [Slot(node.outputs[position].spec)() for position in op.stacked]
+        stacks = [Slot(value.spec)() for value in node.outputs[1 + op.states : op.result_count]]
         # The host counts turns for itself, so that a scan on a GPU never waits for the GPU.
         counters = {}
         for device in dict.fromkeys([self.device_for(node), "cpu"]):
@@ -132,11 +135,11 @@ class Flattener:
                     self._leave(constant(-1) < counters["cpu"] if op.reverse else counters["cpu"] < limit, when=False)
             arguments = [turn, *state, *(Take(0)(sequence, turn) for sequence in sequences), *captured]
             if op.test:
-                self._leave(self._inline(op.test, arguments)[op.test.outputs[0]], when=False)
-            new = self._inline(op.body, arguments)
-            for stack, value in zip(stacks, op.stacked.values(), strict=True):
-                self._written(stack, Node(Record(), [stack, turn, new[value]]))
-            self._assign_together(state, [new[value] for _, value in op.transitions])
+                self._leave(self._inline(op.test, arguments)[0], when=False)
+            results = self._inline(op.body, arguments, writable=op.split(op.body.inputs)[1])
+            for stack, row in zip(stacks, results[op.states :], strict=True):
+                self._written(stack, Node(Record(), [stack, turn, row]))
+            self._assign_together(state, results[: op.states])
             for device, counter in counters.items():
                 with scope(device=device):
                     step = update(lambda turn: turn + (-1 if op.reverse else 1), [], [counter], name="next turn")
@@ -146,7 +149,10 @@ class Flattener:
     def _assign_together(self, slots: list[Value], values: list[Value]) -> None:
         """A value that lies in one of the slots is set aside before any of them changes."""
         changing = {slot: value for slot, value in zip(slots, values, strict=True) if value is not slot}
-        safe = [Map(IDENTITY, x.dtype)(x) if viewed(x) in changing else x for x in changing.values()]
+        safe = [
+            Map(IDENTITY, x.dtype)(x) if owner(x) in changing and overwritten(x) is not slot else x
+            for slot, x in changing.items()
+        ]
         for slot, value in zip(changing, safe, strict=True):
             self._assign(slot, value)
 
@@ -154,8 +160,7 @@ class Flattener:
         device, links = self.device_for(node), op.function.links
         if op.fallback and device.partition(":")[0] not in links:
             self.notes[f"{node} has no link for {device}, and uses its fallback."] = None
-            new = self._inline(op.fallback, inputs)
-            return [new[value] for value in op.fallback.outputs]
+            return self._inline(op.fallback, inputs)
         call = op.by("cuda" if device.startswith("cuda") else "cpu")
         self.notes[f"{node} uses its `{call.link}=` link."] = None
         with scope(device=device):

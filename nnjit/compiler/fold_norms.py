@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnjit import ops
-from nnjit.graph import Constant, Graph, Node, Value, Variable
+from nnjit.graph import Constant, Graph, Node, Value, Ref
 from nnjit.ops.control import Control
 from nnjit.ops.conv import Conv2d
 from nnjit.ops.dense import Linear
@@ -16,7 +16,7 @@ def independent_of_inputs(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         is_plain = not (node.op.on_host or isinstance(node.op, Control))
-        if isinstance(node.op, Variable | Constant) or (is_plain and node.inputs and found.issuperset(node.inputs)):
+        if isinstance(node.op, Ref | Constant) or (is_plain and node.inputs and found.issuperset(node.inputs)):
             found.update(node.outputs)
     return found
 

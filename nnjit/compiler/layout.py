@@ -10,7 +10,7 @@ from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
 from nnjit.compiler.blocks import Copies, hoisted_order, loops
 from nnjit.compiler.place import Location
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Layout, Node, Value, Variable
+from nnjit.graph import Graph, Layout, Node, Value, Ref
 from nnjit.graph.trace import tracing
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.jumps import Slot
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     output_layouts: Sequence[Layout]
 
 
-def lay_out(graph: Graph, locations: Mapping[Variable, Location], settings: Settings) -> tuple[Graph, dict[Node, Step]]:
+def lay_out(graph: Graph, locations: Mapping[Ref, Location], settings: Settings) -> tuple[Graph, dict[Node, Step]]:
     """Insert a `Relayout` wherever a value does not lie as its reader needs."""
     slots: dict[Slot, Layout] = {}
     laid_out, steps = _lay_out(graph, locations, slots, settings)
@@ -53,7 +53,7 @@ def _as_last_written(graph: Graph, steps: Mapping[Node, Step]) -> dict[Slot, Lay
 
 
 def _lay_out(
-    graph: Graph, locations: Mapping[Variable, Location], slots: Mapping[Slot, Layout], settings: Settings
+    graph: Graph, locations: Mapping[Ref, Location], slots: Mapping[Slot, Layout], settings: Settings
 ) -> tuple[Graph, dict[Node, Step]]:
     steps: dict[Node, Step] = {}
     layouts: dict[Value, Layout] = {}
@@ -75,7 +75,7 @@ def _lay_out(
     def rule(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
         copies.reach(node)
         step = _step(node, [layouts[value] for value in inputs], settings)
-        if isinstance(node.op, Variable):
+        if isinstance(node.op, Ref):
             step = step._replace(output_layouts=[locations[node.op].layout])
         elif isinstance(node.op, Slot) and node.op in slots:
             step = step._replace(output_layouts=[slots[node.op]])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnjit.backends.device import ALIGNMENT
 from nnjit.compiler.blocks import outlive_loops
-from nnjit.graph import Constant, Graph, Node, Value, Variable
+from nnjit.graph import Constant, Graph, Node, Value, Ref
 from nnjit.ops.collective import AllReduce
 
 
@@ -75,7 +75,7 @@ def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
 
 
 def _lives_in_arena(owner: Value) -> bool:
-    return not isinstance(owner.node.op, Variable | Constant)
+    return not isinstance(owner.node.op, Ref | Constant)
 
 
 def _reserve_vector(

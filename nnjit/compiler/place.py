@@ -11,7 +11,7 @@ from nnjit.compiler.blocks import Copies
 from nnjit.compiler.estimate import Estimate
 from nnjit.compiler.flatten import flatten
 from nnjit.errors import DeviceError
-from nnjit.graph import Constant, Graph, Layout, Node, Scope, Value, Variable
+from nnjit.graph import Constant, Graph, Layout, Node, Scope, Value, Ref
 from nnjit.ops.control import Control
 from nnjit.ops.host import Chain, HostCall
 from nnjit.ops.plumbing import Transfer
@@ -129,7 +129,7 @@ class Placer:
         return None if kernel else "; ".join(passed_over)
 
 
-def insert_transfers(graph: Graph, locations: Mapping[Variable, Location]) -> Graph:
+def insert_transfers(graph: Graph, locations: Mapping[Ref, Location]) -> Graph:
     """Copy each value at most once to each other device that reads it.
 
     A variable is where it is kept, an input arrives where it is first read, and a constant is simply made again.
@@ -146,12 +146,10 @@ def insert_transfers(graph: Graph, locations: Mapping[Variable, Location]) -> Gr
 
     def rule(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
         copies.reach(node)
-        if isinstance(node.op, Variable):
+        if isinstance(node.op, Ref):
             return Node(node.op, (), Scope(node.scope.layer, locations[node.op].device)).outputs
         if not inputs:
             return Node(node.op, (), next(iter(graph.consumers[node.output]), node).scope).outputs
-        for position in node.op.overwrites(len(inputs)).values():
-            assert inputs[position].node.device == node.device, f"{node} would update a copy"
         return Node(node.op, [on_device(value, node) for value in inputs]).outputs
 
     return graph.rewrite(rule)

@@ -12,55 +12,57 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.backends import host_memory
 from nnjit.backends.device import Array, Device, Program, Settings
 from nnjit.backends.devices import open_device
-from nnjit.backends.registry import Call, Epilogue, unfused
+from nnjit.backends.registry import Call, Choice, Epilogue, unfused
+from nnjit.compiler.blocks import overwritten
 from nnjit.compiler.layout import Step
 from nnjit.compiler.memory import MemoryPlan
-from nnjit.compiler.storage import Storage
-from nnjit.graph import Constant, Graph, Layout, Node, Value, Variable
+from nnjit.compiler.store import Storage
+from nnjit.compiler.workspace import Workspace
+from nnjit.graph import Constant, Graph, Layout, Node, Value, Ref
 from nnjit.interruptions import ctrl_c_delayed
 from nnjit.ops.collective import AllReduce
+from nnjit.ops.elementwise import Update
 from nnjit.ops.host import HostCall
-from nnjit.ops.jumps import Jump
+from nnjit.ops.jumps import ASSIGN, Jump
 from nnjit.ops.plumbing import Fused, Transfer
 
 
-class Plan:
-    """Running it allocates nothing on any device. It serves one caller at a time."""
+class Executable:
+    """All that running a plan needs. A run allocates nothing on any device. It serves one caller at a time."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        steps: Mapping[Node, Step],
-        memory: MemoryPlan,
-        variables: Mapping[Variable, Storage],
-        settings: Settings,
-    ) -> None:
-        self.graph, self.steps, self.memory = graph, steps, memory
-        self.programs: list[Program] = []
-        host_memory.require(memory.arena_sizes.get("cpu", 0), "One batch")
-        self._arenas = {name: open_device(name).allocate(size) for name, size in memory.arena_sizes.items()}
-        self._storage = self._allocate(variables)
-        self._settings = settings
-        self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or _moves_data(n)]
-        self._segments = self._segments_of(self._working)
-        self._changes_variables = any(
-            isinstance(memory.owners[value].node.op, Variable) for node in self._working for value in node.outputs
-        )
-        self._inputs = list(map(self._bound, graph.inputs))
-        self._outputs = list(map(self._bound, graph.outputs))
+    programs: list[Program]
+    _segments: list[Callable[[], None]]
+    _inputs: list[tuple[Device, Array]]
+    _outputs: list[tuple[Device, Array]]
+    _changes_variables: bool
+    _kept_alive: list[Array]
+    _constant_bytes: int
 
-    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""
-        for (device, target), source in zip(self._inputs, inputs, strict=True):
-            device.write(target, source)
-        self.repeat(1)
+    @property
+    def nbytes(self) -> int:
+        return sum(program.nbytes for program in self.programs) + self._constant_bytes
+
+    def __call__(self, *inputs: Array) -> list[np.ndarray]:
+        self._run_on(inputs)
         return [device.read(array) for device, array in self._outputs]
 
+    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> None:
+        self._run_on(inputs)
+        for (device, output), target in zip(self._outputs, targets, strict=True):
+            if isinstance(target, np.ndarray):
+                target[...] = output if isinstance(output, np.ndarray) else device.read(output)
+            else:
+                device.write(target, output)
+
+    def _run_on(self, inputs: Sequence[Array]) -> None:
+        for position, (device, target) in enumerate(self._inputs):
+            device.write(target, inputs[position])
+        self.repeat(1)
+
     def repeat(self, times: int) -> None:
-        """Run for the effects alone. On a single device, Python has no part in it."""
+        """On a single device, Python has no part in it."""
         if len(self._segments) == len(self.programs) == 1:
             self.programs[0].run(times)
             return
@@ -68,6 +70,40 @@ class Plan:
             for _ in range(times):
                 for segment in self._segments:
                     segment()
+
+    def stripped(self) -> Executable:
+        bare = Executable()
+        vars(bare).update({name: getattr(self, name) for name in Executable.__annotations__})
+        for program in self.programs:
+            program.strip()
+        return bare
+
+
+class Plan(Executable):
+    """It also keeps its graph and where each value lies, for those who look inside."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Mapping[Node, Step],
+        memory: MemoryPlan,
+        variables: Mapping[Ref, Storage],
+        settings: Settings,
+        workspace: Workspace,
+    ) -> None:
+        self.graph, self.steps, self.memory, self.programs = graph, steps, memory, []
+        self._settings, self._workspace = settings, workspace
+        self._arenas = {name: workspace.arena(name, size) for name, size in memory.arena_sizes.items()}
+        self._storage = self._allocate(variables)
+        self._kept_alive = list({id(memory): memory for _, memory, _ in self._storage.values()}.values())
+        self._constant_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+        self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or _moves_data(n)]
+        self._segments = self._segments_of(self._working)
+        self._changes_variables = any(
+            isinstance(memory.owners[value].node.op, Ref) for node in self._working for value in node.outputs
+        )
+        self._inputs = list(map(self._bound, graph.inputs))
+        self._outputs = list(map(self._bound, graph.outputs))
 
     @property
     def ends(self) -> tuple[list[Array], list[Array]]:
@@ -89,7 +125,7 @@ class Plan:
     def _segments_of(self, working: list[Node]) -> list[Callable[[], None]]:
         segments: list[Callable[[], None]] = []
         # Jumps are rows of a CPU program. Where there are any, that one program also starts every other segment.
-        director: Any = open_device("cpu").program(self._settings) if any(n.op.on_host for n in working) else None
+        director: Any = self._program("cpu") if any(n.op.on_host for n in working) else None
         add_segment = director.call_python if director else segments.append
         for device, nodes in itertools.groupby(working, _program_device):
             if device is None:
@@ -98,18 +134,23 @@ class Plan:
             elif director and device == "cpu":
                 self._record(nodes, director)
             else:
-                add_segment(self._finished(self._record(nodes, open_device(device).program(self._settings))))
+                add_segment(self._finished(self._record(nodes, self._program(device))))
         if director:
             segments.append(self._finished(director))
         return segments
 
-    def _allocate(self, variables: Mapping[Variable, Storage]) -> dict[Value, Storage]:
+    def _program(self, device: str) -> Program:
+        program = open_device(device).program(self._settings)
+        program.scratch_pool = self._workspace.scratch[device]
+        return program
+
+    def _allocate(self, variables: Mapping[Ref, Storage]) -> dict[Value, Storage]:
         storage = {
             value: Storage(open_device(value.node.device), self._arenas[value.node.device], offset)
             for value, offset in self.memory.offsets.items()
         }
         for node in self.graph.nodes:
-            if isinstance(node.op, Variable):
+            if isinstance(node.op, Ref):
                 storage[node.output] = variables[node.op]
             elif isinstance(node.op, Constant):
                 device, [layout] = open_device(node.device), self.steps[node].output_layouts
@@ -173,6 +214,16 @@ class Plan:
         op, count = unfused(node)
         epilogue = Epilogue(node.op.epilogue, inputs[count:]) if isinstance(node.op, Fused) else None
         return Call(op, inputs[:count], outputs, [*input_layouts[:count], *output_layouts], epilogue)
+
+
+def without_idle_assignments(steps: Mapping[Node, Step]) -> dict[Node, Step]:
+    """An assignment needs no kernel if its value was computed in place, where it is to go."""
+
+    def is_idle(node: Node) -> bool:
+        is_assignment = isinstance(node.op, Update) and node.op.formula == ASSIGN
+        return is_assignment and overwritten(node.inputs[0]) is node.inputs[1]
+
+    return {node: step._replace(choice=Choice(None, [])) if is_idle(node) else step for node, step in steps.items()}
 
 
 def _program_device(node: Node) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.exporting.builder import Body, Builder, Tensor
-from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Value, Variable, scope
+from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Value, Ref, scope
 from nnjit.ops import conv, dense, host, index, norm, pool, slices, sparse
 from nnjit.ops.control import Cond, Loop
 
@@ -15,7 +15,7 @@ Rule: TypeAlias = Callable[..., Any]
 
 RULES: dict[type[Op], Rule] = {}
 
-SOURCES = Input, Constant, Variable  # these become inputs and initializers, not steps
+SOURCES = Input, Constant, Ref  # these become inputs and initializers, not steps
 
 GRADIENT = "it is part of a gradient, and only forward passes are exported"
 OPAQUE = "ONNX cannot call Python; write it with `nj.ops`, or give it to `nj.foreign` with such a `fallback=`"
@@ -96,7 +96,7 @@ def translated(
     for node in graph.nodes:
         op = node.op
         with scope(node.scope.layer):
-            if isinstance(op, Variable):
+            if isinstance(op, Ref):
                 assert weights is not None, "a graph inside an op is closed"
                 tensors[node.output] = builder.constant(weights[op.path], op.spec.dtype, name=op.path)
             elif isinstance(op, Constant):

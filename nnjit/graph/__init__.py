@@ -3,12 +3,13 @@
 from nnjit.graph.graph import Graph
 from nnjit.graph.node import Node, Scope, Value, current_scope, scope
 from nnjit.graph.op import Op
-from nnjit.graph.sources import Constant, Input, Variable, constant, placeholder
+from nnjit.graph.sources import Commit, Constant, Input, Ref, constant, placeholder
 from nnjit.graph.spec import BATCH, Batched, Layout, Spec
 
 __all__ = [
     "BATCH",
     "Batched",
+    "Commit",
     "Constant",
     "Graph",
     "Input",
@@ -18,7 +19,7 @@ __all__ = [
     "Scope",
     "Spec",
     "Value",
-    "Variable",
+    "Ref",
     "constant",
     "current_scope",
     "placeholder",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from nnjit.errors import TraceError
 from nnjit.graph.node import Node, Scope, Value, scope
@@ -48,15 +50,32 @@ class Graph:
         """
         new: dict[Value, Value] = {}
         for node in order or self.nodes:
-            inputs = [new[value] for value in node.inputs]
+            inputs, needed = [new[value] for value in node.inputs], node.outputs
+            if node.op.graphs:
+                node, needed = self._with_explicit_residuals(node)
             with scope(*node.scope):
                 if isinstance(node.op, BatchRange) and (batch := self._bound_batch(new)) is not None:
                     outputs: Sequence[Value] = [node.op.with_batch(batch)]
                 else:
                     outputs = rule(node, inputs) or remade(node, inputs, rule)
-            # A rule may change how many inner values a branch or a loop gives out. Only its gradient reads those.
-            new.update(zip(node.outputs, outputs, strict=not node.op.graphs))
+            new.update(zip(needed, outputs[: len(needed)], strict=True))
         return new
+
+    def _with_explicit_residuals(self, node: Node) -> tuple[Node, tuple[Value, ...]]:
+        """A stand-in for a branch or a loop, and the node's outputs that the stand-in's results stand for.
+
+        A rule may change the values inside such an op, and so the positions of its residuals. Those that a gradient
+        reads therefore become outputs of its graphs, which every rule must keep.
+        """
+        op: Any = node.op
+        results, outputs = node.outputs[: op.result_count], set(self.outputs)
+        is_read = (bool(self.consumers[value]) or value in outputs for value in node.outputs)
+        residuals = [position for position, read in enumerate(is_read) if read and position >= len(results)]
+        if not residuals:
+            return node, results
+        explicit = copy.copy(node)
+        explicit.op, explicit.outputs = op.returning(residuals), (*results, *map(node.outputs.__getitem__, residuals))
+        return explicit, explicit.outputs
 
     def _bound_batch(self, new: dict[Value, Value]) -> int | None:
         for value in self.inputs:

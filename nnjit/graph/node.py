@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph.spec import Batched, Shape, Spec
-from nnjit.graph.trace import TRACE, at_users_line
+from nnjit.graph.trace import TRACE, at_users_line, within
 
 if TYPE_CHECKING:
     from nnjit.graph.op import Op
@@ -43,15 +43,26 @@ def scope(layer: str | None = None, device: str | None = None) -> Iterator[None]
         _scope.reset(token)
 
 
+@contextmanager
+def detached() -> Iterator[None]:
+    """What happens inside is no part of whatever is being traced meanwhile."""
+    token = _scope.set(Scope())
+    try:
+        with within(None):
+            yield
+    finally:
+        _scope.reset(token)
+
+
 class Node:
     """One use of an op. Nodes never change, and run in the order in which they were made."""
 
     def __init__(self, op: Op, inputs: Sequence[Value], where: Scope | None = None) -> None:
-        self.op, self.inputs = op, tuple(inputs)
+        self.op, self.inputs = op, tuple([value.current() for value in inputs])
         self.scope = where or _scope.get()
         self.serial = next(_serials)
         self.trace = None if op.is_shared else TRACE.get()
-        for value in inputs:
+        for value in self.inputs:
             value.require_in_reach()
         try:
             specs = op.infer(*(value.spec for value in inputs))
@@ -109,6 +120,13 @@ class Value(NDArrayOperatorsMixin):
         return self.spec.ndim
 
     __hash__ = object.__hash__
+
+    def current(self) -> Value:
+        """Itself. A variable gives what it holds at this point of the trace."""
+        return self
+
+    def assign(self, value: Any) -> None:
+        raise TraceError(at_users_line(f"{self!r} is neither an `nj.Variable` nor a buffer, so it cannot be assigned."))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
         if options.get("out", [None])[0] is operands[0]:  # `x += y` rebinds x

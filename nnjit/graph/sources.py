@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnjit.errors import ShapeError
 from nnjit.graph.node import Value
 from nnjit.graph.op import Op
-from nnjit.graph.spec import Batched, Spec
+from nnjit.graph.spec import NOTHING, Batched, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +32,10 @@ class Constant(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Variable(Op):
-    """State that outlives a run: a weight, an optimizer's slot, a counter. Call it for its value.
+class Ref(Op):
+    """The memory of a variable: a weight, an optimizer's slot, a counter. Call it for what that holds as a run starts.
 
-    Its array is kept by an engine, outside every graph and plan.
+    The array is kept in a store, outside every graph and plan.
     """
 
     path: str
@@ -44,6 +44,19 @@ class Variable(Op):
 
     def infer(self) -> Spec:
         return self.spec
+
+
+@dataclass(frozen=True)
+class Commit(Op):
+    """(value): what `ref` is to hold once the run has ended."""
+
+    ref: Ref
+    impure = True
+
+    def infer(self, value: Spec) -> Spec:
+        if value != self.ref.spec:
+            raise ShapeError(f"'{self.ref.path}' is {self.ref.spec}, and cannot hold {value}")
+        return NOTHING
 
 
 @dataclass(frozen=True)

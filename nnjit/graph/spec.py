@@ -71,6 +71,9 @@ class Spec:
         return f"{self.dtype}{list(self.shape)}"
 
 
+NOTHING = Spec((0,), bool)  # the output of a node that has only an effect
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule, for lengths that may be `Batched`."""
     rank = max(map(len, shapes), default=0)

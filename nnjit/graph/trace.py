@@ -3,43 +3,76 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
     from nnjit.graph.node import Node, Value
+    from nnjit.graph.spec import Shape
+    from nnjit.graph.state import Frame
 
 LIBRARIES = tuple(Path(file).parent for file in (Path(__file__).parent, np.__file__))
 
 
+class Key(NamedTuple):
+    """What an array of random numbers is a function of."""
+
+    seed: Value
+    counter: Value
+    stream: int  # the first of those that are its own
+    part: Any = None  # where the array lies in a whole batch's, if it is one rank's part
+
+
 class Trace:
-    """It collects the impure nodes that are made, which must run even if nothing reads their outputs."""
+    """It collects the impure nodes that are made, which must run even if nothing reads their outputs.
+
+    Attributes:
+        owner: in words, the function, branch or loop whose values these are.
+        outer: the trace around a branch or a loop, from which it inherits the last three attributes.
+        turn: in a loop, the number of the iteration.
+        is_conditional: whether it depends on the data if this code runs.
+        is_read_only: whether nothing but its results can come out, so that it must change no state.
+        is_template: whether the graph is kept to be replayed, in a mode and at sizes that are not known yet.
+        frame: what each variable holds, where variables may be used.
+        new_key: gives the key for one more random array of a shape, where there is a source of them.
+    """
 
     def __init__(self, owner: str | None, outer: Trace | None) -> None:
         self.owner, self.outer = owner, outer
         self.effects: list[Node] = []
-        self.turn: Value | None = None  # in a loop, the number of the turn
-        self.carries_statistics = True  # False where nothing but the declared results can come out
-        self.is_sealed = False
+        self.turn: Value | None = None
+        self.is_conditional = self.is_read_only = self.is_sealed = False
+        self.is_template: bool = outer.is_template if outer else False
+        self.frame: Frame | None = outer.frame if outer else None
+        self.new_key: Callable[[Shape], Key] | None = outer.new_key if outer else None
 
 
 TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 @contextmanager
-def tracing(owner: str | None = None) -> Iterator[Trace]:
-    """With an `owner`, such as "the body of `scan`", the values that are made inside cannot be used afterwards."""
-    trace = Trace(owner, TRACE.get())
+def within(trace: Trace | None) -> Iterator[None]:
+    """The nodes that are made inside belong to `trace`."""
     token = TRACE.set(trace)
     try:
-        yield trace
+        yield
     finally:
         TRACE.reset(token)
+
+
+@contextmanager
+def tracing(owner: str | None = None) -> Iterator[Trace]:
+    """With an `owner`, such as "the body of `scan`", it is part of the current trace, and its values end with it."""
+    trace = Trace(owner, TRACE.get() if owner else None)
+    try:
+        with within(trace):
+            yield trace
+    finally:
         trace.is_sealed = owner is not None
 
 
@@ -49,6 +82,11 @@ def enclosing() -> Iterator[Trace]:
     while trace and trace.owner:
         yield trace
         trace = trace.outer
+
+
+def turns() -> list[Value]:
+    """The number of the iteration of each loop that the code being traced is in, innermost first."""
+    return [trace.turn for trace in enclosing() if trace.turn is not None]
 
 
 def at_users_line(message: str) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -22,12 +23,28 @@ class Structure(NamedTuple):
             return dict(zip(self.keys, items, strict=True))
         return self.kind(items) if self.kind in (tuple, list) else self.kind(*items)
 
+    def unflattener(self) -> Callable[[list[Any]], Any]:
+        """`filled` for a list, and quicker where the tree is shallow."""
+        if self.kind is None:
+            return operator.itemgetter(0)
+        if self.kind not in (tuple, list, dict) or any(part.kind for part in self.parts):
+            return self.filled
+        keys = self.keys
+        return (lambda leaves: dict(zip(keys, leaves, strict=False))) if self.kind is dict else self.kind
+
     def paths(self, name: str) -> Iterator[str]:
         """How Python would write each leaf of a tree called `name`."""
         if self.kind is None:
             yield name
         for key, part in zip(self.keys, self.parts, strict=True):
             yield from part.paths(f"{name}[{key!r}]")
+
+    def dotted_paths(self) -> Iterator[str]:
+        """The keys that lead to each leaf, joined as in the name of a weight."""
+        if self.kind is None:
+            yield ""
+        for key, part in zip(self.keys, self.parts, strict=True):
+            yield from (f"{key}.{rest}" if rest else str(key) for rest in part.dotted_paths())
 
 
 LEAF = Structure(None)

@@ -19,7 +19,7 @@ from nnjit.compiler.memory import Arena
 from nnjit.compiler.plan import Plan
 from nnjit.compiler.storage import Storage
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Node, Spec, Value, Variable, placeholder
+from nnjit.graph import Graph, Node, Spec, Value, Ref, placeholder
 from nnjit.graph.graph import remade
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
@@ -33,7 +33,7 @@ def inference_graph(network: Network) -> Graph:
     """The net's outputs, over a symbolic batch and with no layer tied to a device."""
     network = network.without_pins(network.pins)
     inputs = [placeholder(value.spec) for value in network.graph.inputs]
-    unread = Variable("counter", Spec((), np.int64))  # only training draws masks
+    unread = Ref("counter", Spec((), np.int64))  # only training draws masks
     with tracing() as trace:
         outputs = network.apply(inputs, Mode(False, unread, unread)).outputs
     return Graph(inputs, outputs, trace.effects)
@@ -51,7 +51,7 @@ def identity(graph: Graph) -> int:
 def evaluated(values: Sequence[Value], weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """Values that depend on no input, computed in float64."""
     graph = Graph([], values)
-    variables = {node.op: widened(weights[node.op.path]) for node in graph.nodes if isinstance(node.op, Variable)}
+    variables = {node.op: widened(weights[node.op.path]) for node in graph.nodes if isinstance(node.op, Ref)}
     return interpret(graph, [], variables)
 
 
@@ -65,7 +65,7 @@ class Frozen:
         offsets = {variable: arena.take(variable.spec.nbytes) for variable in sources}
         self.memory = open_device().allocate(arena.size)
         for node in placed.nodes:
-            if isinstance(node.op, Variable):
+            if isinstance(node.op, Ref):
                 engine.locations[node.op] = engine.best_location(node.output, placed)
                 engine.storage[node.op] = Storage(open_device(), self.memory, offsets[node.op])
         for variable, contents in zip(sources, evaluated(list(sources.values()), weights), strict=True):
@@ -86,17 +86,17 @@ class Frozen:
         return plan, ranges
 
 
-def _with_settled_weights(graph: Graph) -> tuple[Graph, dict[Variable, Value]]:
+def _with_settled_weights(graph: Graph) -> tuple[Graph, dict[Ref, Value]]:
     """The graph with a new variable for each value that no input affects, and the value behind each."""
     settled = independent_of_inputs(graph)
     variables: dict[Value, Value] = {}
-    sources: dict[Variable, Value] = {}
+    sources: dict[Ref, Value] = {}
 
     def read(old: Value, new: Value) -> Value:
         if old not in settled or old.spec != old.spec.with_batch(1):
             return new
         if old not in variables:
-            sources[variable := Variable(str(len(sources)), old.spec)] = old
+            sources[variable := Ref(str(len(sources)), old.spec)] = old
             variables[old] = variable()
         return variables[old]
 

@@ -1,105 +1,86 @@
-"""Replaying a traced net in a mode.
-
-A batch norm in a branch or a loop moves its running statistics each time that it runs. So they become part of the
-loop's state, or of the branch's results, and the step then stores what comes out.
-"""
+"""Replaying a traced net in a mode, on a model's weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from nnjit.errors import TraceError
-from nnjit.graph import Graph, Node, Value, Variable, placeholder
+from nnjit.compiler.control_gradients import distinct
+from nnjit.graph import Batched, Graph, Node, Ref, Value, placeholder, scope
+from nnjit.graph.graph import remade
+from nnjit.graph.sketch import Sketch
 from nnjit.graph.trace import tracing
-from nnjit.nn.modal import Average, Modal, Mode, Normalizing
+from nnjit.nn.modal import Modal, Mode
 from nnjit.ops.control import Cond, Loop
+from nnjit.ops.grad import Grad
 from nnjit.ops.random import Draw
+from nnjit.ops.regions import Region, add_cond, add_loop, region
+from nnjit.runtime.gradients import loss_gradients, or_zeros
 
 
-def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode) -> dict[Value, Value]:
-    """What becomes of each value when `graph` is applied to `inputs`, with ordinary ops for the modal ones."""
+def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping[str, Value] = {}) -> list[Value]:
+    """The outputs of `graph` for `inputs`, with ordinary ops for the modal ones, and its gradients taken.
+
+    A weight that `weights` lacks stays a plain read of the graph's own `Ref`.
+    """
     given = {value.node: [argument] for value, argument in zip(graph.inputs, inputs, strict=True)}
 
-    def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
-        if isinstance(node.op, Modal):
-            return [node.op.expand(mode, node.inputs[0].spec, *operands)]
-        if isinstance(node.op, Draw):
-            return [mode.drawing(node.op, node.inputs[0].spec)(*operands)]
-        inside = (inner.op for own in node.op.graphs for inner in own.all_nodes())
-        if mode.training and any(isinstance(op, Normalizing) for op in inside):
-            assert isinstance(node.op, Cond | Loop), "a batch norm refuses to be traced anywhere else"
-            return _cond(node.op, operands, mode) if isinstance(node.op, Cond) else _loop(node.op, operands, mode)
-        return given.get(node)
+    def rule(node: Node, operands: list[Value]) -> Sequence[Value]:
+        op = node.op
+        with scope(mode.prefix + node.scope.layer):
+            if isinstance(op, Ref) and op.path in weights:
+                return [weights[op.path]]
+            if isinstance(op, Modal):
+                return op.expand(mode, [value.spec for value in node.inputs], *operands)
+            if isinstance(op, Draw):
+                return [mode.drawing(op, node.inputs[0].spec)(*operands)]
+            if isinstance(op, Grad) and _is_bound(operands):
+                return _gradient(op, operands, mode)
+            if any(isinstance(inner.op, Modal | Grad) for own in op.graphs for inner in own.all_nodes()):
+                return _retraced(node, operands, mode)
+            return given.get(node) or remade(node, operands, rule)
 
-    return graph.replay(rule)
-
-
-class Inside(NamedTuple):
-    """A branch or a body, replayed in a mode of its own."""
-
-    inputs: list[Value]
-    outputs: list[Value]
-    effects: list[Node]
-    mode: Mode
-
-    @classmethod
-    def of(cls, op: Cond | Loop, graph: Graph, operands: Sequence[Value], outer: Mode) -> Inside:
-        with tracing() as trace:
-            inputs = list(map(placeholder, op.parameters([value.spec for value in operands])))
-            pairs = zip(reversed(inputs), reversed(operands), strict=False)  # what is captured comes last in both
-            captured = {value: variable for value, given in pairs if (variable := outer.variable_behind(given))}
-            starts = {variable: placeholder(variable.spec) for variable in captured.values()}
-            mode = replace(outer, observed=[], captured=captured, starts=starts)
-            new = expanded(graph, inputs, mode)
-        return cls(inputs, [new[value] for value in graph.outputs], trace.effects, mode)
-
-    def carrying(self, variables: Sequence[Variable], input_place: int, output_place: int) -> Graph:
-        """Its graph, which also takes the values of `variables` and gives their new ones."""
-        inputs, outputs = list(self.inputs), list(self.outputs)
-        inputs[input_place:input_place] = map(self.mode.starts.__getitem__, variables)
-        outputs[output_place:output_place] = map(self.mode.so_far, variables)
-        return Graph(inputs, outputs, self.effects)
+    new = graph.replay(rule)
+    return [new[value] for value in graph.outputs]
 
 
-def _cond(op: Cond, operands: list[Value], mode: Mode) -> Sequence[Value]:
-    branches, count = [Inside.of(op, graph, operands, mode) for graph in op.graphs], len(op.if_true.outputs)
-    moving = _moving(branches)
-    _refuse_in_group(moving, mode, "a `cond`")
-    graphs = (branch.carrying(moving, len(branch.inputs), count) for branch in branches)
-    outputs = Node(Cond(*graphs), [*operands, *map(mode.so_far, moving)]).outputs
-    _store(moving, outputs[1 + count :], mode)
-    return outputs[: 1 + count]
+def with_batch(graph: Graph, batch: int) -> Graph:
+    """A graph for inference at one batch size, with any gradients in it taken."""
+    with tracing() as trace:
+        inputs = [placeholder(value.spec.with_batch(batch)) for value in graph.inputs]
+        return Graph(inputs, expanded(graph, inputs, Mode()), trace.effects)
 
 
-def _loop(op: Loop, operands: list[Value], mode: Mode) -> Sequence[Value]:
-    body, *tests = (Inside.of(op, graph, operands, mode) for graph in op.graphs)
-    moving, end = _moving([body]), 1 + op.states
-    if tests:
-        _refuse_in_group(moving + _moving(tests), mode, "a `while_loop`")
-    graphs = [body.carrying(moving, end, op.states)]
-    for test in tests:
-        graph = test.carrying(moving, end, 1)
-        graphs.append(Graph(graph.inputs, test.outputs, graph.effects))
-    longer = replace(op.with_graphs(*graphs), states=op.states + len(moving))
-    outputs = Node(longer, [*operands[:end], *map(mode.so_far, moving), *operands[end:]]).outputs
-    _store(moving, outputs[end:], mode)
-    return [*outputs[:end], *outputs[end + len(moving) : 1 + len(longer.body.outputs)]]
+def _is_bound(values: Sequence[Value]) -> bool:
+    return not any(isinstance(length, Batched) for value in values for length in value.shape)
 
 
-def _moving(insides: Iterable[Inside]) -> list[Variable]:
-    return list(dict.fromkeys(average.variable for inside in insides for average, _ in inside.mode.observed))
+def _gradient(op: Grad, operands: list[Value], mode: Mode) -> list[Value]:
+    arguments = list(map(distinct, operands[: op.arguments]))
+    [result] = expanded(op.function, [*arguments, *operands[op.arguments :]], mode)
+    return [result, *or_zeros(loss_gradients(result.current(), arguments), arguments)]
 
 
-def _refuse_in_group(moving: Sequence[Variable], mode: Mode, where: str) -> None:
-    if moving and mode.shard:
-        raise TraceError(
-            f"The batch norm '{moving[0].path.rpartition('.')[0]}' is in {where}, so a group cannot train it: it needs "
-            "every rank, and they may go different ways. Freeze it, move it outside, or use `LayerNorm` there."
-        )
+def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
+    """An op whose graphs are traced anew, so that they can use the model's state, and assign its buffers."""
+    op = node.op
+    specs = op.parameters([value.spec for value in operands])
 
+    def replayed(graph: Graph, count: int, captured: Sequence[Value], owner: str, **traits: bool) -> Region:
+        with region(owner, **traits) as trace:
+            parameters = list(map(placeholder, specs[:count]))
+            outputs = [value.current() for value in expanded(graph, [*parameters, *captured], mode)]
+        return Region(trace, parameters, outputs)
 
-def _store(variables: Sequence[Variable], values: Sequence[Value], mode: Mode) -> None:
-    """An average with a momentum of 1 takes the value as it is."""
-    mode.observed += [(Average(variable, 1.0), value) for variable, value in zip(variables, values, strict=False)]
+    if isinstance(op, Cond):
+        branches = (replayed(graph, 0, operands[1:], "a `cond`", is_conditional=True) for graph in op.graphs)
+        return [operands[0], *add_cond(operands[0], *branches)]
+    if isinstance(op, Loop):
+        (limit, state, sequences, captured), owner = op.split(operands), f"a `{op.name}`"
+        count = len(operands) - len(captured)
+        body = replayed(op.body, count, captured, owner, is_conditional=bool(op.test))
+        test = op.test and replayed(op.test, count, captured, owner, is_conditional=True, is_read_only=True)
+        return add_loop(limit, state, sequences, body, test, op.rows, op.reverse)
+    with tracing(str(node)) as trace:
+        trace.is_read_only, parameters = True, list(map(placeholder, specs))
+        sketch = Sketch.of(trace, parameters, expanded(op.graphs[0], parameters, mode))
+    return Node(op.with_graphs(sketch.closed(sketch.captured)), [*operands, *sketch.captured]).outputs

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Variable
+from nnjit.graph import Ref
 from nnjit.ops.dispatch import as_array
 from nnjit.options import non_negative, real_number, unknown
 
@@ -135,7 +135,7 @@ def as_initializer(given: InitializerLike) -> Initializer:
     return given if callable(given) else Constant(given)
 
 
-def initial_value(variable: Variable, initializer: Initializer, seed: int) -> np.ndarray:
+def initial_value(variable: Ref, initializer: Initializer, seed: int) -> np.ndarray:
     """Each parameter has its own stream, so adding a layer leaves the weights of the others as they were."""
     random, spec = np.random.default_rng([seed, 0, zlib.crc32(variable.path.encode())]), variable.spec
     array = as_array(initializer(spec.shape, random), f"the initial value of '{variable.path}'")

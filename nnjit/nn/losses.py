@@ -15,6 +15,8 @@ from nnjit.graph import BATCH, Graph, Spec, Value, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn import links
 from nnjit.nn.demands import PROBABILITY, Wanted, convertible, label_below
+from nnjit.nn.expansion import expanded
+from nnjit.nn.modal import Mode
 from nnjit.nn.network import row_of
 from nnjit.ops.elementwise import elementwise, indicator
 from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_loss_of_probability, paired, squared_error
@@ -224,7 +226,7 @@ class OfArrays(Loss):
         return self._trace(output, target).outputs[0].shape[1:]
 
     def _terms(self, prediction: Value, target: Value) -> Value:
-        return self._trace(row_of(prediction), row_of(target))(prediction, target)[0]
+        return expanded(self._trace(row_of(prediction), row_of(target)), [prediction, target], Mode())[0]
 
     def _trace(self, *rows: Spec) -> Graph:
         specs = [row.with_shape((BATCH, *row.shape)) for row in rows]
@@ -238,6 +240,7 @@ class OfArrays(Loss):
             )
         inputs = [placeholder(spec) for spec in specs]
         with tracing() as trace:
+            trace.is_template = True
             terms = self.function(*inputs)
         if not isinstance(terms, Value) or terms.dtype.kind != "f":
             raise TraceError(f"The loss `{self.name}` must compute floats from its arguments, but it gave {terms!r}.")

@@ -1,42 +1,46 @@
-"""Ops that compute one thing in training and another in inference.
+"""The ops of a net that depend on its mode or its state.
 
 They stand in the traced graph, and in files. Each becomes ordinary ops once the mode and the batch are known.
 """
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 from nnjit import ops
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Batched, Op, Spec, Value, Variable, constant
+from nnjit.graph import Batched, Op, Ref, Spec, Value, constant
+from nnjit.graph.spec import NOTHING
+from nnjit.graph.state import Mutable
+from nnjit.graph.trace import enclosing
 from nnjit.ops.collective import Shard
+from nnjit.ops.elementwise import elementwise
 from nnjit.ops.random import Draw, Dropout, Part
+from nnjit.ops.sampling import folded
+from nnjit.runtime.variables import Buffer
 
-SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so that no two turns of nested loops share a seed
-
-
-class Average(NamedTuple):
-    """A variable that follows a statistic of the batches: it moves `momentum` of the way at each update."""
-
-    variable: Variable
-    momentum: float
+COUNTER = Spec((), "int64")
+STATELESS = "which a predictor or an ONNX file cannot do. Use `model.predict`, or do that only `if self.training`."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Mode:
-    training: bool
-    seed: Variable
-    step: Variable
-    frozen: Container[str] = ()  # names of weights
-    shard: Shard | None = None  # if the inputs are only this rank's part of the batch
-    observed: list[tuple[Average, Value]] = field(default_factory=list)  # filled in as ops are expanded
-    # These two are for the inside of a branch or a loop, where variables arrive as inputs.
-    captured: Mapping[Value, Variable] = field(default_factory=dict)
-    starts: Mapping[Variable, Value] = field(default_factory=dict)  # of the averages
+    """How a net is to be applied.
 
-    def variable_behind(self, value: Value) -> Variable | None:
-        return value.node.op if isinstance(value.node.op, Variable) else self.captured.get(value)
+    Attributes:
+        key, step: what its random numbers are a function of. None where it has no state, as in a predictor.
+        frozen: the names of the weights and buffers that must not change.
+        shard: this rank's part of the batch, if a group is training it.
+        has_shard_rows: whether its inputs are just the rows of that part, and so can get one process's random numbers.
+        prefix: for the names of its layers, to tell them from those of other nets in the same graph.
+    """
+
+    training: bool = False
+    key: Value | None = None
+    step: Value | None = None
+    frozen: Container[str] = ()
+    shard: Shard | None = None
+    has_shard_rows: bool = True
+    prefix: str = ""
 
     def shard_in(self, traced: Spec) -> Shard | None:
         """None if an array that was traced like this is the same on every rank."""
@@ -44,26 +48,18 @@ class Mode:
 
     def drawing(self, op: Draw, traced: Spec) -> Draw:
         """The op that draws for this rank's rows what one process would."""
-        if not (shard := self.shard_in(traced)):
+        if not (self.has_shard_rows and (shard := self.shard_in(traced))):
             return op
         corner = tuple(n.multiple * shard.rows.start if isinstance(n, Batched) else 0 for n in traced.shape)
         return op.for_part(Part(traced.with_batch(shard.batch).shape, corner))
 
-    def so_far(self, variable: Variable) -> Value:
-        """An average, once it has followed what has been observed."""
-        value = self.starts[variable] if variable in self.starts else variable()
-        for average, statistic in self.observed:
-            if average.variable is variable:
-                value = (1 - average.momentum) * value + average.momentum * statistic
-        return value
-
 
 class Modal(Op):
-    def infer(self, x: Spec, *weights: Spec) -> Spec:
+    def infer(self, x: Spec, *weights: Spec) -> Spec | Sequence[Spec]:
         return x
 
-    def expand(self, mode: Mode, traced: Spec, *inputs: Value) -> Value:
-        """`traced` is the first input as it was before the batch size was known."""
+    def expand(self, mode: Mode, traced: Sequence[Spec], *inputs: Value) -> Sequence[Value]:
+        """Its outputs. `traced` has the inputs as they were before the batch size was known."""
         raise NotImplementedError
 
 
@@ -71,20 +67,49 @@ class Modal(Op):
 class Dropping(Modal):
     """(x, *turns) -> x with a share `p` of it zeroed.
 
-    The mask follows from the seed, the step, `stream`, and the turn of each loop around it alone.
+    The mask follows from the model's key and step, `stream`, and the iteration of each loop around it alone.
     """
 
     p: float
     stream: int
 
-    def expand(self, mode: Mode, traced: Spec, *inputs: Value) -> Value:
+    def expand(self, mode: Mode, traced: Sequence[Spec], *inputs: Value) -> list[Value]:
         x, *turns = inputs
         if not (mode.training and self.p):
-            return x
-        seed = mode.seed()
-        for turn in turns:
-            seed = seed * constant(SEED_STRIDE) + turn  # it wraps round
-        return mode.drawing(Dropout(self.stream, self.p), traced)(x, seed, mode.step())
+            return [x]
+        assert mode.key is not None
+        return [mode.drawing(Dropout(self.stream, self.p), traced[0])(x, folded(mode.key, *turns), mode.step)]
+
+
+@dataclass(frozen=True)
+class ModelKey(Modal):
+    """() -> the model's key and step, from which a random array with no seed of its own is drawn."""
+
+    def infer(self) -> list[Spec]:  # type: ignore[override]
+        return [COUNTER, COUNTER]
+
+    def expand(self, mode: Mode, traced: Sequence[Spec], *inputs: Value) -> list[Value]:
+        if mode.key is None or mode.step is None:
+            raise TraceError(f"This net draws new random numbers at each call, {STATELESS}")
+        return [mode.key, mode.step]
+
+
+@dataclass(frozen=True)
+class Assign(Modal):
+    """(buffer, value): from here on, the buffer holds the value."""
+
+    impure = True
+
+    def infer(self, buffer: Spec, value: Spec) -> Spec:  # type: ignore[override]
+        if buffer != value:
+            raise ShapeError(f"a buffer of {buffer} cannot hold {value}")
+        return NOTHING
+
+    def expand(self, mode: Mode, traced: Sequence[Spec], *inputs: Value) -> list[Value]:
+        buffer, value = inputs
+        if _name_of(buffer) not in mode.frozen:
+            _propose(buffer, value)
+        return [constant([], bool)]
 
 
 @dataclass(frozen=True)
@@ -99,19 +124,40 @@ class Normalizing(Modal):
             raise ShapeError(f"expected 4 vectors with an element for each channel of {x}, but got {list(weights)}")
         return x
 
-    def expand(self, mode: Mode, traced: Spec, *inputs: Value) -> Value:
-        x, weight, bias, *running = inputs
-        variables = list(filter(None, map(mode.variable_behind, running)))
-        if mode.training and len(set(variables)) != len(running):
-            raise TraceError("The running mean and variance of a batch norm must be two of the net's weights.")
-        shard = mode.shard_in(traced)
-        whole = traced.with_batch(shard.batch) if shard else x.spec
-        count = whole.size // x.shape[1] if mode.training else 1  # for inference the batch may be unbound
+    def expand(self, mode: Mode, traced: Sequence[Spec], *inputs: Value) -> list[Value]:
+        x, weight, bias, running_mean, running_variance = inputs
+        shard, count = mode.shard_in(traced[0]), x.size // x.shape[1] if mode.training else 1
+        count = count * shard.batch // len(shard.rows) if shard and mode.training else count
         # One value a channel has no variance: normalising by it would erase the input.
-        if count == 1 or variables[0].path in mode.frozen:
-            return ops.batch_norm(x, *running, weight, bias, eps=self.eps)
+        if count == 1 or _name_of(running_mean) in mode.frozen:
+            return [ops.batch_norm(x, running_mean, running_variance, weight, bias, eps=self.eps)]
+        for trace in enclosing() if shard else ():
+            if trace.is_conditional:
+                raise TraceError(
+                    f"The batch norm '{_name_of(running_mean).rpartition('.')[0]}' is in {trace.owner}, so a group "
+                    "cannot train it: it needs every rank, and they may go different ways. Freeze it, move it outside, "
+                    "or use `LayerNorm` there."
+                )
         y, mean, variance = ops.norm.batch_norm_training(x, weight, bias, self.eps, shard)
-        unbiased = variance * constant(count / (count - 1), x.dtype)
-        for variable, statistic in zip(variables, (mean, unbiased), strict=True):
-            mode.observed.append((Average(variable, self.momentum), statistic))
-        return y
+        for average, statistic, unbiasing in (running_mean, mean, 1), (running_variance, variance, count / (count - 1)):
+            shares = constant(1 - self.momentum, x.dtype), constant(self.momentum * unbiasing, x.dtype)
+            _propose(average, elementwise(_weighted_sum, average.current(), statistic, *shares, name="running average"))
+        return [y]
+
+
+def _weighted_sum(first: float, second: float, first_share: float, second_share: float) -> float:
+    return first_share * first + second_share * second
+
+
+def _name_of(weight: Value) -> str:
+    ref = weight._ref if isinstance(weight, Mutable) else weight.node.op
+    return ref.path if isinstance(ref, Ref) else ""
+
+
+def _propose(buffer: Value, value: Value) -> None:
+    if isinstance(buffer, Buffer):
+        buffer.propose(value)
+    elif isinstance(buffer, Mutable) or not _name_of(buffer):
+        raise TraceError("What a net assigns, and the running statistics of a batch norm, must be among its buffers.")
+    else:
+        raise TraceError(f"This net assigns to '{_name_of(buffer)}' at each call, {STATELESS}")

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
+class TrainingFlag:
+    """`Module.training`. It has no setter, so a module's own attribute of that name hides it."""
+
+    def __get__(self, module: Module | None, owner: type | None = None) -> bool:
+        if module is None or (tracer := TRACER.get()) is None:
+            raise AttributeError("`training` is known only in `forward`, while a model traces the net.")
+        return tracer.is_training()
+
+
 class Module:
     """A net, or a part of one. Keep layers in attributes, and compute with them in `forward`.
 
@@ -25,6 +34,9 @@ class Module:
 
     device: str | None = None
     """Where it runs, and with it every layer inside that names no device of its own."""
+
+    training = TrainingFlag()
+    """In `forward`: whether the net is being trained, as a Python bool. A net that reads it is traced in each mode."""
 
     def forward(self, *inputs: Any) -> Any:
         """Override it. It runs once, on traced values, and returns one or a tuple of them."""
@@ -38,7 +50,10 @@ class Module:
         return self._tracer().weight(self, name, shape, init, trainable=True)
 
     def buffer(self, name: str, shape: Sequence[int], init: InitializerLike) -> Value:
-        """In `forward`: an array that is saved and loaded with the weights, but gets no gradient."""
+        """In `forward`: an array that is saved and loaded with the weights, but that no optimizer changes.
+
+        Its `assign(value)` changes it, unless the layer is frozen or the step diverges.
+        """
         return self._tracer().weight(self, name, shape, init, trainable=False)
 
     def _tracer(self) -> Tracer:

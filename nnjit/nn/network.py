@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from nnjit.compiler.simplify import pool_before_relu
-from nnjit.graph import Graph, Node, Scope, Spec, Value, Variable
+from nnjit.graph import Graph, Node, Scope, Spec, Value, Ref
 from nnjit.graph.graph import remade
+from nnjit.graph.node import detached
 from nnjit.nn.expansion import expanded
-from nnjit.nn.modal import Mode
+from nnjit.nn.modal import Dropping, Mode, ModelKey
 from nnjit.nn.module import is_within
 from nnjit.options import unknown
 
@@ -29,14 +29,6 @@ class LayerUse:
     is_container: bool  # whether it has layers inside, and no weights of its own
 
 
-class Forward(NamedTuple):
-    """The net, applied to one batch."""
-
-    outputs: list[Value]
-    activations: list[Value]  # all of the graph's outputs, for `LayerUse.outputs` to index
-    weights: dict[str, Value]
-
-
 @dataclass(frozen=True, eq=False)
 class Network:
     graph: Graph  # over a symbolic batch; its outputs are the net's, those of its layers, and any unread weights
@@ -46,14 +38,15 @@ class Network:
     uses: tuple[LayerUse, ...]
     parameters: tuple[str, ...]  # the weights that have gradients
     aliases: dict[str, str]  # a shared weight's other names, each with its first
+    training_graph: Graph | None = None  # of the net's outputs alone, if `forward` reads `self.training`
 
     @property
     def outputs(self) -> tuple[Value, ...]:
         return self.graph.outputs[: self.output_count]
 
     @cached_property
-    def weights(self) -> dict[str, Variable]:
-        return {node.op.path: node.op for node in self.graph.nodes if isinstance(node.op, Variable)}
+    def weights(self) -> dict[str, Ref]:
+        return {node.op.path: node.op for node in self.graph.nodes if isinstance(node.op, Ref)}
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -69,16 +62,26 @@ class Network:
             found |= {first for name, first in self.names.items() if is_within(name, path)}
         return found
 
-    @cached_property
-    def _quickened(self) -> Graph:
-        return pool_before_relu(self.graph)
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """For inference, and then for training if that is another."""
+        return (self.graph, self.training_graph) if self.training_graph else (self.graph,)
 
-    def apply(self, inputs: Sequence[Value], mode: Mode) -> Forward:
-        graph = self._quickened
-        new = expanded(graph, inputs, mode)
-        activations = [new[value] for value in graph.outputs]
-        weights = {node.op.path: new[node.output] for node in graph.nodes if isinstance(node.op, Variable)}
-        return Forward(activations[: self.output_count], activations, weights)
+    def all_nodes(self) -> Iterator[Node]:
+        return (node for graph in self.graphs for node in graph.all_nodes())
+
+    @cached_property
+    def _simplified(self) -> list[Graph]:
+        return list(map(pool_before_relu, self.graphs))
+
+    def apply(self, inputs: Sequence[Value], mode: Mode, weights: Mapping[str, Value] = {}) -> list[Value]:
+        """The net's outputs. In inference the other outputs of `graph` follow, for `LayerUse.outputs` to index."""
+        return expanded(self._simplified[-1 if mode.training else 0], inputs, mode, weights)
+
+    def draws(self, training: bool) -> bool:
+        """Whether it uses the model's random numbers in this mode."""
+        ops = (node.op for node in self.graphs[-1 if training else 0].all_nodes())
+        return any(isinstance(op, ModelKey) or (training and isinstance(op, Dropping) and op.p) for op in ops)
 
     @property
     def widest_row(self) -> int:
@@ -89,11 +92,13 @@ class Network:
     @property
     def pins(self) -> set[str]:
         """The devices that layers ask for."""
-        return {node.scope.device for node in self.graph.all_nodes() if node.scope.device}
+        return {node.scope.device for node in self.all_nodes() if node.scope.device}
 
     def without_pins(self, dropped: Container[str]) -> Network:
         def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
             layer, device = node.scope
             return remade(node, inputs, rule, Scope(layer, None if device in dropped else device))
 
-        return replace(self, graph=self.graph.rewrite(rule))
+        with detached():
+            training_graph = self.training_graph and self.training_graph.rewrite(rule)
+            return replace(self, graph=self.graph.rewrite(rule), training_graph=training_graph)

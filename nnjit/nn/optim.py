@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from nnjit.errors import DataError
+from nnjit.nn import standalone
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import RateLike, as_rate
 from nnjit.options import flag, fraction, non_negative, positive, real_number, unknown
@@ -44,8 +45,17 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+class Stateful:
+    """The state that `minimize` makes. It is no setting, so a copy or a pickle of an optimizer starts without it."""
+
+    __slots__ = ("_states",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass
-class Optimizer:
+class Optimizer(Stateful):
     """The settings that all optimizers have.
 
     Args:
@@ -68,6 +78,15 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         self._check_overrides()
+
+    def minimize(self, loss: Any, variables: Any) -> None:
+        """In an `nj.function`: one update of `nj.Variable`s of your own, alone or nested, down the gradient of `loss`.
+
+        Their names, for `overrides`, are the keys that lead to them: "scales.0".
+        """
+        if not hasattr(self, "_states"):
+            object.__setattr__(self, "_states", [])
+        standalone.minimize(self, self._states, loss, variables)  # type: ignore[attr-defined]
 
     def _check_overrides(self) -> None:
         allowed = [name for name in self._settings() if name not in ("clip_norm", "overrides")]

@@ -13,19 +13,41 @@ import numpy as np
 
 from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, ShapeError, TraceError
-from nnjit.graph import BATCH, Graph, Spec, Value, Variable, placeholder, scope
-from nnjit.graph.trace import enclosing, tracing
+from nnjit.graph import BATCH, Graph, Spec, Value, Ref, placeholder, scope
+from nnjit.graph.node import detached
+from nnjit.graph.spec import Shape
+from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
 from nnjit.nn.init import Initializer, InitializerLike, as_initializer
+from nnjit.nn.modal import Assign, ModelKey
 from nnjit.nn.module import TRACER, Module, Sequential, joined, walk
 from nnjit.nn.network import LayerUse, Network
+from nnjit.ops.assignment import assignable
+from nnjit.ops.sampling import STREAMS
 from nnjit.ops.shape import Transpose
 from nnjit.options import whole_length
+
+
+class TracedBuffer(Value):
+    """What `Module.buffer` gives."""
+
+    def __init__(self, read: Value) -> None:
+        super().__init__(read.spec, read.node)
+
+    def current(self) -> Value:
+        return self.node.output
+
+    def assign(self, value: Any) -> None:
+        for trace in enclosing():
+            if trace.is_read_only:
+                raise TraceError(at_users_line(f"A buffer cannot be assigned in {trace.owner}; do that outside it."))
+        Assign()(self, assignable(self, value))
 
 
 class Tracer:
     def __init__(self, net: Module, dtype: np.dtype) -> None:
         self.dtype = dtype
         self.streams = itertools.count()  # of random numbers: one for each use of a dropout layer
+        self.training, self.depends_on_mode = False, False
         self.initializers: dict[str, Initializer] = {}
         self.parameters: list[str] = []
         self.aliases: dict[str, str] = {}
@@ -34,6 +56,27 @@ class Tracer:
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
         for path, module in walk(net):
             self._paths[id(module)].append(path)
+
+    def is_training(self) -> bool:
+        self.depends_on_mode = True
+        return self.training
+
+    def new_key(self, shape: Shape) -> Key:
+        first, *_ = itertools.islice(self.streams, STREAMS)
+        return Key(*ModelKey()(), first)
+
+    def run(self, net: Module, samples: Sequence[Spec]) -> tuple[Graph, bool]:
+        """The graph of the net's own outputs, and whether it gave a list of them."""
+        token = TRACER.set(self)
+        try:
+            with detached(), tracing() as trace:
+                trace.is_template, trace.new_key = True, self.new_key
+                inputs = [placeholder(sample.with_shape((BATCH, *sample.shape))) for sample in samples]
+                returned = net(*inputs)
+        finally:
+            TRACER.reset(token)
+        is_listed = isinstance(returned, tuple | list)
+        return Graph(inputs, _checked_outputs(net, list(returned) if is_listed else [returned]), trace.effects), is_listed
 
     def call(self, module: Module, method: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """A layer that is made inside `forward` has no path, and counts as part of its maker."""
@@ -47,7 +90,7 @@ class Tracer:
         if path is not None:
             results = result if isinstance(result, tuple | list) else [result]
             results = [] if any(enclosing()) else results  # what is in a branch or a loop cannot be looked at
-            self.uses.append((path, module, [value for value in results if isinstance(value, Value)]))
+            self.uses.append((path, module, [value.current() for value in results if isinstance(value, Value)]))
         return result
 
     def weight(self, module: Module, name: str, shape: Sequence[int], init: InitializerLike, trainable: bool) -> Value:
@@ -59,7 +102,7 @@ class Tracer:
         first, *others = (joined(path, name) for path in self._paths[id(module)])
         spec = Spec((whole_length(f"each length of '{first}'", length) for length in shape), self.dtype)
         if first not in self._weights:
-            self._weights[first] = Variable(first, spec)()
+            self._weights[first] = Ref(first, spec)()
             self.initializers[first] = as_initializer(init)
             self.parameters += [first] * trainable
             self.aliases |= dict.fromkeys(others, first)
@@ -68,7 +111,7 @@ class Tracer:
                 f"its uses share '{first}', but one needs the shape {self._weights[first].shape} and another "
                 f"{spec.shape}. Make a layer for each."
             )
-        return self._weights[first]
+        return self._weights[first] if trainable else TracedBuffer(self._weights[first])
 
     def known_shape(self, module: Module, name: str) -> tuple[int, ...] | None:
         """That of a weight, if an earlier use of its layer has made it."""
@@ -99,19 +142,12 @@ def trace(
 ) -> tuple[Network, dict[str, Initializer]]:
     """The network for inputs that are batches of `samples`, and how each of its weights starts."""
     tracer = Tracer(net, dtype)
-    inputs = [placeholder(sample.with_shape((BATCH, *sample.shape))) for sample in samples]
-    token = TRACER.set(tracer)
-    try:
-        with tracing() as traced:
-            returned = net(*inputs)
-    finally:
-        TRACER.reset(token)
-    lists_outputs = isinstance(returned, tuple | list)
-    outputs = _checked_outputs(net, list(returned) if lists_outputs else [returned])
+    (inference, lists_outputs), layer_uses = tracer.run(net, samples), list(tracer.uses)
+    training = _training_graph(tracer, net, samples, inference) if tracer.depends_on_mode else None
 
-    activations, uses, counts = list(outputs), [], Counter[str]()
+    activations, uses, counts = list(inference.outputs), [], Counter[str]()
     owners = {name.rpartition(".")[0] for name in tracer._weights}
-    for path, module, values in tracer.uses:
+    for path, module, values in layer_uses:
         positions = tuple(range(len(activations), len(activations) + len(values)))
         is_container = next(module._children(), None) is not None and path not in owners
         description = type(module).__name__ if isinstance(module, Sequential) else repr(module)
@@ -122,11 +158,20 @@ def trace(
         counts[path] += 1
 
     # A weight that nothing reads, as the bias of `DiffLinear.update`, is still one of its layer's.
-    used = set(Graph(inputs, activations, traced.effects).nodes)
+    used = set(Graph(inference.inputs, activations, inference.effects).nodes)
     activations += [weight for weight in tracer._weights.values() if weight.node not in used]
-    graph, parameters, aliases = Graph(inputs, activations, traced.effects), tuple(tracer.parameters), tracer.aliases
-    network = Network(graph, len(outputs), lists_inputs, lists_outputs, tuple(uses), parameters, aliases)
-    return network, tracer.initializers
+    graph, count = Graph(inference.inputs, activations, inference.effects), len(inference.outputs)
+    names = tuple(uses), tuple(tracer.parameters), tracer.aliases
+    return Network(graph, count, lists_inputs, lists_outputs, *names, training), tracer.initializers
+
+
+def _training_graph(tracer: Tracer, net: Module, samples: Sequence[Spec], inference: Graph) -> Graph:
+    tracer.training = True
+    graph, _ = tracer.run(net, samples)
+    ours, theirs = ([value.spec for value in each.outputs] for each in (graph, inference))
+    if ours != theirs:
+        raise ShapeError(f"{type(net).__name__}.forward must give like outputs in both modes, not {ours} and {theirs}.")
+    return graph
 
 
 def _checked_outputs(net: Module, outputs: list[Any]) -> list[Value]:

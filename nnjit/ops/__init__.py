@@ -76,11 +76,12 @@ from nnjit.ops.pool import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from nnjit.ops.probability import log_softmax, softmax
 from nnjit.ops.product import matmul
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
-from nnjit.ops.sampling import dropout, random_normal, random_uniform
+from nnjit.ops.sampling import dropout, random_integers, random_normal, random_uniform
 from nnjit.ops.shape import expand_dims, flatten, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack
 from nnjit.ops.sparse import sparse_linear
 from nnjit.ops.statistics import all, any, std, var
+from nnjit.ops.stop_gradient import stop_gradient
 from nnjit.ops.subscript import take_along_axis
 
 __all__ = [
@@ -168,6 +169,7 @@ __all__ = [
     "not_equal",
     "ones_like",
     "power",
+    "random_integers",
     "random_normal",
     "random_uniform",
     "reciprocal",
@@ -187,6 +189,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",

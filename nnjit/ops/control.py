@@ -1,8 +1,8 @@
 """Branches and loops: the ops that hold graphs.
 
 A graph inside an op is closed. What it uses of its surroundings, weights included, comes last among its inputs and
-among the node's. After its own results such an op also gives out the values inside it, which its gradient needs.
-Those that nothing reads are never stored.
+among the node's. After its own results such an op also gives out its residuals: the values inside it, which its
+gradient needs. Those that nothing reads are never stored, and the others become results when a graph is rewritten.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Graph, Op, Spec, Value
+from nnjit.graph.trace import tracing
+from nnjit.ops.jumps import Slot
 
 Item = TypeVar("Item")
 Run: TypeAlias = Callable[[Graph, Sequence[np.ndarray], Sequence[Value]], list[np.ndarray]]
@@ -34,6 +36,15 @@ class Control(Op):
     @property
     def impure(self) -> bool:  # type: ignore[override]
         return any(graph.effects for graph in self.graphs)
+
+    @property
+    def result_count(self) -> int:
+        """How many of its outputs are not residuals."""
+        return len(self.sources)
+
+    def returning(self, residuals: Sequence[int]) -> Self:
+        """The same op, with the residuals at these positions as further results."""
+        raise NotImplementedError
 
     def _check_inputs(self, inputs: Sequence[Spec]) -> None:
         expected = [value.spec for value in self.graphs[0].inputs]
@@ -73,6 +84,17 @@ class Cond(Control):
 
     def parameters(self, inputs: Sequence[Spec]) -> list[Spec]:
         return list(inputs[1:])
+
+    @property
+    def result_count(self) -> int:
+        return 1 + len(self.if_true.outputs)
+
+    def returning(self, residuals: Sequence[int]) -> Self:
+        """A branch leaves the other's residuals unwritten."""
+        either = self.given_out[0] | self.given_out[1]
+        with tracing():
+            extra = [[own[n] if n in own else Slot(either[n].spec)() for n in residuals] for own in self.given_out]
+        return type(self)(*map(_with_more_outputs, self.graphs, extra))
 
     @cached_property
     def given_out(self) -> list[dict[int, Value]]:
@@ -144,6 +166,13 @@ class Loop(Control):
         _, state, sequences, captured = self.split(inputs)
         return [COUNT, *state, *(spec.with_shape(spec.shape[1:]) for spec in sequences), *captured]
 
+    @property
+    def result_count(self) -> int:
+        return 1 + len(self.body.outputs)
+
+    def returning(self, residuals: Sequence[int]) -> Self:
+        return replace(self, body=_with_more_outputs(self.body, [self.stacked[n] for n in residuals]))
+
     def row_count(self, inputs: Sequence[Any]) -> Any:
         return inputs[1 + self.states].shape[0] if self.sequences else self.rows
 
@@ -200,5 +229,9 @@ class Loop(Control):
         return np.asarray(taken), *state, *map(stacks.get, self.stacked)
 
 
+def _with_more_outputs(graph: Graph, values: Sequence[Value]) -> Graph:
+    return Graph(graph.inputs, [*graph.outputs, *values], graph.effects)
+
+
 def _blank(spec: Spec) -> np.ndarray:
-    return np.zeros(spec.shape, np.float64 if spec.dtype.kind == "f" else spec.dtype)
+    return Slot(spec).reference()

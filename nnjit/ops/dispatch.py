@@ -59,7 +59,8 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
 
         @functools.wraps(function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
+            bound = signature.bind(*args, **kwargs).arguments
+            given = {name: x.current() if isinstance(x, Value) else x for name, x in bound.items()}
             if any(isinstance(argument, Scalar) for argument in given.values()):
                 return function(**given)  # within a scalar function, where the element-wise ones work too
             names = [name for name in operands if is_data(given.get(name))]

@@ -90,11 +90,11 @@ def elementwise(function: Callable[..., Any], *operands: Value | float | None, n
 
 @dataclass(frozen=True)
 class Update(Op):
-    """Overwrite variables with `formula` of them: an optimizer's step for all weights, or a counter's.
+    """New values for variables, by `formula`: an optimizer's step for all weights, or a counter's.
 
     The inputs are `shared` scalars and then any number of groups. A group is arrays of one shape: first those
-    that are only read, then one for each of the formula's results to overwrite. The formula takes the scalars
-    and one group.
+    that are only read, then one for each of the formula's results to replace. The formula takes the scalars
+    and one group. Its kernels work in place, and no gradient passes through it.
     """
 
     formula: Formula
@@ -128,11 +128,14 @@ class Update(Op):
         dtype = _widest(self.dtype)
         return tuple(new for group in groups for new in self.formula.evaluate([*scalars, *group], dtype))
 
+    def gradient(self, node: Node, upstream: Any) -> list[None]:
+        return [None] * len(node.inputs)
+
 
 def update(
     function: Callable[..., Any], scalars: Sequence[Value], *groups: Sequence[Value], name: str | None = None
 ) -> Node:
-    """The node that overwrites the last values of each group with `function(*scalars, *group)`."""
+    """The node that replaces the last values of each group with `function(*scalars, *group)`."""
     formula = Formula.trace(function, len(scalars) + len(groups[0]), name)
     op = Update(formula, groups[0][-1].dtype, len(scalars))
     return Node(op, [*scalars, *(value for group in groups for value in group)])

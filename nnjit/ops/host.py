@@ -12,10 +12,10 @@ import numpy as np
 
 from nnjit.errors import DataError, DeviceError, ShapeError, TraceError
 from nnjit.graph import Batched, Graph, Node, Op, Spec, Value
-from nnjit.graph.trace import TRACE
+from nnjit.graph.spec import NOTHING
+from nnjit.graph.trace import within
 from nnjit.ops.control import Control, Run
 from nnjit.ops.dispatch import plain_array
-from nnjit.ops.jumps import NOTHING
 
 Link = Literal["cpu", "cuda", "grad"]
 
@@ -126,11 +126,8 @@ class HostCall(Op):
 
     def untraced(self, arguments: Sequence[Any]) -> Any:
         """If the callee uses nnjit, that is no part of whatever is being traced meanwhile."""
-        token = TRACE.set(None)
-        try:
+        with within(None):
             return self.callee(*arguments)
-        finally:
-            TRACE.reset(token)
 
     def listed(self, returned: Any) -> Sequence[Any]:
         count, is_tuple = len(self.signature.results), isinstance(returned, tuple | list)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from nnjit.graph import Op, Spec
+from nnjit.graph.spec import NOTHING
 from nnjit.scalar import Formula
 
-NOTHING = Spec((0,), bool)  # the output of a node that has only an effect
 ASSIGN = Formula.trace(lambda new, old: new, 2, "assign")  # for an `Update` of a slot
 
 
@@ -17,6 +19,9 @@ class Slot(Op):
 
     def infer(self) -> Spec:
         return self.spec
+
+    def reference(self) -> np.ndarray:
+        return np.zeros(self.spec.shape, np.float64 if self.spec.dtype.kind == "f" else self.spec.dtype)
 
 
 class Jump(Op):

@@ -1,32 +1,52 @@
-"""Seeded random arrays. The same seed gives the same numbers, on every device and at every call.
+"""Random arrays. The same seed gives the same numbers, on every device and at every call.
 
-A seed is an integer, or a traced one such as a loop's counter. Neighbouring seeds give unrelated numbers.
+A seed is an integer, or a traced one such as a loop's counter. Neighbouring seeds give unrelated numbers. With no seed
+the numbers are new at each call and each iteration of a loop, and follow from the seed of the function or the model.
 """
 
 import math
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnjit.errors import DataError
+from nnjit.errors import DataError, TraceError
 from nnjit.graph import Batched, Spec, Value, constant
 from nnjit.graph.spec import Shape
+from nnjit.graph.trace import TRACE, Key, at_users_line, turns
 from nnjit.ops import random
 from nnjit.ops.creation import broadcast_to, checked_dtype, checked_shape
-from nnjit.ops.dispatch import Eager, array_function
-from nnjit.ops.elementwise import elementwise
-from nnjit.options import real_number
+from nnjit.ops.dispatch import Eager, as_array
+from nnjit.ops.elementwise import cast, elementwise
+from nnjit.options import fraction, real_number, whole_number
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
-COUNTER = -1  # a model's own dropout counts up from 0
-UNIFORM, RADIUS, ANGLE, DROPOUT = range(4)  # the streams
+COUNTER = -1  # of seeded draws; those of a model or a function count up from 0
+UNIFORM, RADIUS, ANGLE, DROPOUT = range(STREAMS := 4)  # each key has this many streams
+SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so that no two iterations of nested loops share a seed
+MOST_INTEGERS = 2**32  # of 53 random bits, none is then more likely than another by over a part in two million
 
 
-def _fractions(shape: Shape, dtype: np.dtype, seed: Value, stream: int) -> Value:
-    op = random.Uniform(stream, bits=np.finfo(dtype).nmant + 1)
-    return op(broadcast_to(constant(0, dtype), shape), seed, constant(COUNTER))
+def folded(seed: Value, *parts: Value) -> Value:
+    """Another seed for each value of `parts`."""
+    for part in parts:
+        seed = elementwise(lambda seed, stride, part: seed * stride + part, seed, constant(SEED_STRIDE), part, name="seed")
+    return seed
+
+
+def key_of(seed: Value) -> Key:
+    return Key(seed, constant(COUNTER), 0)
+
+
+def _drawing(op: random.Draw, x: Value, key: Key) -> Value:
+    return (op.for_part(key.part) if key.part else op)(x, key.seed, key.counter)
+
+
+def _fractions(shape: Shape, dtype: np.dtype, key: Key, stream: int) -> Value:
+    op = random.Uniform(key.stream + stream, bits=np.finfo(dtype).nmant + 1)
+    return _drawing(op, broadcast_to(constant(0, dtype), shape), key)
 
 
 def _checked_seed(seed: Any) -> Any:
@@ -40,24 +60,39 @@ def _checked_seed(seed: Any) -> Any:
     return seed if isinstance(seed, Value) else np.array(seed, np.int64)
 
 
-def _drawn(draw: Callable[[Value], Value], shape: Shape, seed: Any) -> Any:
-    seed = _checked_seed(seed)
-    if isinstance(seed, Value):
-        return draw(seed)
-    return draw(constant(seed)) if any(isinstance(length, Batched) for length in shape) else Eager.run(draw, seed)
+def _drawn(draw: Callable[..., Value], shape: Shape, seed: Any, *operands: Any) -> Any:
+    """`draw(key, *operands)`: traced if anything about it is, and else computed at once."""
+    if seed is None and (trace := TRACE.get()):
+        if trace.new_key is None:
+            raise TraceError(at_users_line("Random numbers in a loss need a `seed=`; or draw them in `forward`."))
+        key = trace.new_key(shape)
+        return draw(key._replace(seed=folded(key.seed, *turns())), *map(_as_value, operands))
+    given = _checked_seed(secrets.randbits(63) if seed is None else seed), *operands
+
+    def seeded(seed: Value, *values: Value) -> Value:
+        return draw(key_of(seed), *values)
+
+    is_traced = any(isinstance(each, Value | Batched) for each in (*given, *shape))
+    return seeded(*map(_as_value, given)) if is_traced else Eager.run(seeded, *given)
 
 
-def random_uniform(shape: Any, low: float = 0.0, high: float = 1.0, *, seed: Any, dtype: DTypeLike = "float32") -> Any:
-    """Numbers spread evenly from `low` up to, but never at, `high`."""
+def _as_value(operand: Any) -> Value:
+    return operand if isinstance(operand, Value) else constant(operand)
+
+
+def random_uniform(
+    shape: Any, low: float = 0.0, high: float = 1.0, *, seed: Any = None, dtype: DTypeLike = "float32"
+) -> Any:
+    """Numbers spread evenly from `low` up to, but never at, `high`. With no `seed` they are new at each call."""
     shape, kind = checked_shape(shape), checked_dtype(dtype, FLOATS)
     most = float(np.finfo(kind).max) / 2
     first, end = (kind.type(real_number(name, x, -most, most)) for name, x in (("low", low), ("high", high)))
     if first >= end:
         raise DataError(f"`low` must be below `high` in {kind}, but got {low!r} and {high!r}.")
 
-    def draw(seed: Value) -> Value:
+    def draw(key: Key) -> Value:
         bounds = (constant(x, kind) for x in (first, end - first, np.nextafter(end, first)))
-        return elementwise(_stretched, _fractions(shape, kind, seed, UNIFORM), *bounds, name="random uniform")
+        return elementwise(_stretched, _fractions(shape, kind, key, UNIFORM), *bounds, name="random uniform")
 
     return _drawn(draw, shape, seed)
 
@@ -66,13 +101,40 @@ def _stretched(fraction: Any, first: Any, width: Any, last: Any) -> Any:
     return np.minimum(first + fraction * width, last)
 
 
-def random_normal(shape: Any, mean: float = 0.0, std: float = 1.0, *, seed: Any, dtype: DTypeLike = "float32") -> Any:
-    """Normally distributed numbers. Devices agree to within rounding."""
+def random_integers(shape: Any, low: Any, high: Any = None, *, seed: Any = None) -> Any:
+    """Integers from `low` up to, but never at, `high`; or from 0 up to `low`. With no `seed` they are new at each call.
+
+    A bound may be a traced integer, such as how full a replay buffer is. An empty range then gives `low`. The range
+    may hold up to 2**32 numbers.
+    """
+    shape, bounds = checked_shape(shape), (0, low) if high is None else (low, high)
+    first, end = (_checked_bound(name, bound) for name, bound in zip(("low", "high"), bounds, strict=True))
+    if not (isinstance(first, Value) or isinstance(end, Value) or 0 < int(end) - int(first) <= MOST_INTEGERS):
+        raise DataError(f"`high` must be above `low`, by at most 2**32, but they are {end} and {first}.")
+
+    def draw(key: Key, first: Value, end: Value) -> Value:
+        fractions = _fractions(shape, FLOATS[1], key, UNIFORM)
+        scaled = elementwise(lambda x, count: x * np.maximum(count, 0), fractions, end - first, name="random integers")
+        return first + cast(scaled, first.dtype)
+
+    return _drawn(draw, shape, seed, first, end)
+
+
+def _checked_bound(name: str, bound: Any) -> Any:
+    if isinstance(bound, Value) and bound.spec == Spec((), np.int64):
+        return bound
+    return as_array(whole_number(name, bound, least=-(2**63)), name)
+
+
+def random_normal(
+    shape: Any, mean: float = 0.0, std: float = 1.0, *, seed: Any = None, dtype: DTypeLike = "float32"
+) -> Any:
+    """Normally distributed numbers. With no `seed` they are new at each call. Devices agree to within rounding."""
     shape, kind = checked_shape(shape), checked_dtype(dtype, FLOATS)
     moments = real_number("mean", mean), real_number("std", std, least=0)
 
-    def draw(seed: Value) -> Value:
-        fractions = (_fractions(shape, kind, seed, stream) for stream in (RADIUS, ANGLE))
+    def draw(key: Key) -> Value:
+        fractions = (_fractions(shape, kind, key, stream) for stream in (RADIUS, ANGLE))
         return elementwise(_box_muller, *fractions, *(constant(x, kind) for x in moments), name="random normal")
 
     return _drawn(draw, shape, seed)
@@ -82,14 +144,10 @@ def _box_muller(radius: Any, angle: Any, mean: Any, std: Any) -> Any:
     return mean + std * np.sqrt(-2 * np.log(1 - radius)) * np.cos(2 * math.pi * angle)
 
 
-def dropout(x: Any, p: float, *, seed: Any) -> Any:
-    """Zero each element with probability `p`, and divide the rest by 1 - p.
+def dropout(x: Any, p: float, *, seed: Any = None) -> Any:
+    """Zero each element with probability `p`, and divide the rest by 1 - p. With no `seed` each call has a new mask.
 
-    For a new mask at each step of training, and none in prediction, use the `Dropout` layer.
+    For a mask in training and none in prediction, use the `Dropout` layer.
     """
-    return _dropout(x, p, _checked_seed(seed))
-
-
-@array_function("x", "seed")
-def _dropout(x: Value, p: float, seed: Value) -> Value:
-    return random.dropout(x, p, seed, constant(COUNTER), DROPOUT)
+    x, p = x if isinstance(x, Value) else as_array(x, "x"), fraction("p", p)
+    return _drawn(lambda key, x: _drawing(random.Dropout(key.stream + DROPOUT, p), x, key), x.shape, seed, x)

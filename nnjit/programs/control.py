@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Batched, Node, Value, constant, placeholder
-from nnjit.graph.sketch import Sketch, closed_together
-from nnjit.graph.trace import at_users_line, tracing
+from nnjit.graph import Batched, Value, constant, placeholder
+from nnjit.graph.trace import at_users_line
 from nnjit.graph.tree import LEAF, Structure, flatten
-from nnjit.ops.control import COUNT, NO_LIMIT, Cond, Loop
+from nnjit.ops.control import COUNT, NO_LIMIT
 from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import DTYPES
+from nnjit.ops.regions import Region, add_cond, add_loop, region
 from nnjit.options import whole_length, whole_number
 from nnjit.programs.functions import function
 from nnjit.programs.operands import (
@@ -41,8 +41,9 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     traces, results = [], list[tuple[list[Any], Structure]]()
     for name, branch in ("if_true", if_true), ("if_false", if_false):
         require_callable(branch, f"`{name}` of `cond`")
-        with tracing(f"the branch `{name}` of `cond`") as trace:
-            results.append(flatten(branch(*arguments), like=results[0][1] if results else LEAF))
+        with region(f"the branch `{name}` of `cond`", is_conditional=True) as trace:
+            returned, form = flatten(branch(*arguments), like=results[0][1] if results else LEAF)
+            results.append(([leaf.current() if isinstance(leaf, Value) else leaf for leaf in returned], form))
         traces.append(trace)
 
     (first, structure), (second, other) = results
@@ -50,9 +51,8 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     _require_structure(structure, other, what, sides)
     pairs = [_alike(a, b, "a branch of `cond`") for a, b in zip(first, second, strict=True)]
     _require_specs(pairs, structure.paths("result"), what, sides)
-    sketches = (Sketch.of(trace, [], [pair[side] for pair in pairs]) for side, trace in enumerate(traces))
-    graphs, captured = closed_together(*sketches)
-    return structure.filled(Node(Cond(*graphs), [test, *captured]).outputs[1:])
+    branches = (Region(trace, [], [pair[side] for pair in pairs]) for side, trace in enumerate(traces))
+    return structure.filled(add_cond(test, *branches))
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, max_steps: int | None = None) -> Any:
@@ -67,14 +67,12 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     require_callable(body, "`body` of `while_loop`")
     rows = None if max_steps is None else min(whole_number("max_steps", max_steps, least=0), NO_LIMIT)
     first = as_values(leaves, structure.paths("state"))
-    first, sketch, _ = _traced_body("while_loop", lambda state, _: (body(state), None), state, first, [])
-    with tracing("the test of `while_loop`") as trace:
-        trace.carries_statistics = False
-        trace.turn, *values = parameters = [placeholder(value.spec) for value in sketch.parameters]
+    first, traced, _ = _traced_body("while_loop", lambda state, _: (body(state), None), state, first, [])
+    with region("the test of `while_loop`", is_conditional=True, is_read_only=True) as trace:
+        trace.turn, *values = parameters = [placeholder(value.spec) for value in traced.parameters]
         going_on = _truth(test(structure.filled(values)), "The result of `test` in `while_loop`")
-    (body_graph, test_graph), captured = closed_together(sketch, Sketch.of(trace, parameters, [going_on]))
-    op, limit = Loop(body_graph, test_graph, len(first), 0, rows), constant(NO_LIMIT if rows is None else rows)
-    return structure.filled(Node(op, [limit, *first, *captured]).outputs[1:])
+    limit = constant(NO_LIMIT if rows is None else rows)
+    return structure.filled(add_loop(limit, first, [], traced, Region(trace, parameters, [going_on]), rows)[1:])
 
 
 def scan(
@@ -101,16 +99,15 @@ def scan(
             raise TraceError(at_users_line(f"`step` of `scan` must return (carry, y), but it gave {returned!r}."))
         return returned
 
-    first, sketch, y_structure = _traced_body("scan", body, carry, first, sequences)
+    first, traced, y_structure = _traced_body("scan", body, carry, first, sequences)
     rows = None if sequences else count
-    op = Loop(sketch.closed(sketch.captured), None, len(first), len(sequences), rows, bool(reverse))
-    outputs = iter(Node(op, [length_value(count), *first, *sequences, *sketch.captured]).outputs[1:])
+    outputs = iter(add_loop(length_value(count), first, sequences, traced, None, rows, bool(reverse))[1:])
     return structure.filled(outputs), y_structure.filled(outputs)
 
 
 def _traced_body(
     loop: str, body: Callable[[Any, list[Value]], Any], state: Any, first: list[Value], sequences: Sequence[Value]
-) -> tuple[list[Value], Sketch, Structure]:
+) -> tuple[list[Value], Region, Structure]:
     """The first state, the body, and the structure of what it gives besides the state.
 
     A Python number in the state starts in the dtype that the body gives it, as a sum that starts from 0 does.
@@ -118,7 +115,7 @@ def _traced_body(
     (leaves, structure), owner = flatten(state), f"the body of `{loop}`"
     noun = "carry" if loop == "scan" else "state"
     what, sides = f"The body of `{loop}` must keep the form of its {noun}", ("it takes", "it gives")
-    with tracing(owner) as trace:
+    with region(owner, is_conditional=loop == "while_loop") as trace:
         trace.turn = placeholder(COUNT)
         old = [placeholder(value.spec) for value in first]
         rows = [placeholder(value.spec.with_shape(value.shape[1:])) for value in sequences]
@@ -139,7 +136,7 @@ def _traced_body(
         first = [(widened or adapted).get(n, value) for n, value in enumerate(first)]
         return _traced_body(loop, body, state, first, sequences)
     _require_specs(list(zip(old, new, strict=True)), structure.paths(noun), what, sides)
-    return first, Sketch.of(trace, [trace.turn, *old, *rows], [*new, *ys]), y_structure
+    return first, Region(trace, [trace.turn, *old, *rows], [*new, *ys]), y_structure
 
 
 def _turn_count(sequences: Sequence[Value], length: Any) -> Any:

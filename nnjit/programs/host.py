@@ -103,7 +103,7 @@ class Foreign(Declared):
     def _sketch(self, fallback: Callable[..., Any], values: Sequence[Value]) -> tuple[Sketch, bool]:
         owner = f"the fallback of `{self.__name__}`"
         with tracing(owner) as trace:
-            trace.carries_statistics = False
+            trace.is_read_only = True
             parameters = [placeholder(value.spec) for value in values]
             returned = fallback(*parameters)
             is_bare = not isinstance(returned, tuple | list)

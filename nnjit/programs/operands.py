@@ -7,12 +7,18 @@ import numpy as np
 
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Value, constant
+from nnjit.graph.state import Mutable
 from nnjit.graph.trace import TRACE, at_users_line
 from nnjit.ops.dispatch import DTYPES, as_array
 
 
 def is_traced(leaves: Iterable[Any]) -> bool:
-    return TRACE.get() is not None or any(isinstance(leaf, Value) for leaf in leaves)
+    return TRACE.get() is not None or any(map(_is_value, leaves))
+
+
+def _is_value(leaf: Any) -> bool:
+    """Outside a trace, a variable counts as its array."""
+    return isinstance(leaf, Value) and (TRACE.get() is not None or not isinstance(leaf, Mutable))
 
 
 def is_number(leaf: Any) -> bool:
@@ -26,7 +32,7 @@ def holds(dtype: np.dtype, number: Any) -> bool:
 
 def typed(leaves: Sequence[Any], names: Iterable[str]) -> list[Any]:
     """Values as they are, and the rest as arrays. Python's floats take the widest float dtype among the others."""
-    arrays = [x if isinstance(x, Value) else as_array(x, name) for x, name in zip(leaves, names, strict=True)]
+    arrays = [x if _is_value(x) else as_array(x, name) for x, name in zip(leaves, names, strict=True)]
     floats = [x.dtype for x, leaf in zip(arrays, leaves, strict=True) if x.dtype.kind == "f" and not is_number(leaf)]
     widest = max(floats, key=DTYPES.index, default=np.float64)
     return [x.astype(widest) if type(leaf) is float else x for x, leaf in zip(arrays, leaves, strict=True)]
@@ -39,7 +45,7 @@ def as_values(leaves: Sequence[Any], names: Iterable[str]) -> list[Value]:
 def result_value(leaf: Any, owner: str, like: np.dtype | None = None) -> Value:
     """What a traced function returned, as a value. A Python number takes the dtype `like` if that can hold it."""
     if isinstance(leaf, Value):
-        return leaf
+        return leaf.current()
     if like is not None and is_number(leaf) and holds(like, leaf):
         return constant(leaf, like)
     try:

@@ -3,7 +3,7 @@
 The names, and the fields of the classes, are the file format. To change one, raise `file.FORMAT` and migrate.
 """
 
-from nnjit.graph import Batched, Constant, Input, Variable
+from nnjit.graph import Batched, Constant, Input, Ref
 from nnjit.graph.sources import BatchRange
 from nnjit.nn import losses, metrics, modal, network, objective, optim, schedules
 from nnjit.ops import (
@@ -35,7 +35,7 @@ KINDS: dict[str, type] = {
     "head": objective.Head,
     "op.input": Input,
     "op.constant": Constant,
-    "op.variable": Variable,
+    "op.variable": Ref,
     "op.batch_range": BatchRange,
     "op.map": elementwise.Map,
     "op.linear": dense.Linear,

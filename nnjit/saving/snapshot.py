@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DeviceError, FormatError, NnjitError
-from nnjit.graph import BATCH, Value, Variable
+from nnjit.graph import BATCH, Value, Ref
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer
@@ -91,7 +91,7 @@ def blamed_on(source: str) -> Iterator[None]:
 
 def _net_faults(network: Network) -> dict[str, bool]:
     graph, weights = network.graph, network.weights
-    variables = [node.op for node in graph.all_nodes() if isinstance(node.op, Variable)]
+    variables = [node.op for node in graph.all_nodes() if isinstance(node.op, Ref)]
     positions = [network.output_count - 1, *(position for use in network.uses for position in use.outputs)]
     return {
         "it lacks an input or an output": not graph.inputs or not all(0 <= n < len(graph.outputs) for n in positions),

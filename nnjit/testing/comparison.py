@@ -14,7 +14,7 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.place import Location
 from nnjit.compiler.plan import Plan
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Node, Spec, Value, Variable, placeholder
+from nnjit.graph import Graph, Node, Spec, Value, Ref, placeholder
 from nnjit.testing.maker import Case
 
 # The error allowed, as a share of the largest expected value: 32 roundings for sums of up to thousands of terms.
@@ -69,7 +69,7 @@ def run(case: Case, device: str, **settings: Any) -> list[np.ndarray]:
     for position, array in enumerate(case.arrays):
         spec = Spec(array.shape, array.dtype)
         if position in overwritten:
-            variable = Variable(str(position), spec)
+            variable = Ref(str(position), spec)
             engine.create(variable, Location(device, natural(array.ndim)), array)
             values.append(variable())
         else:

@@ -21,7 +21,7 @@ from nnjit.backends.layouts import natural
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.place import Location
 from nnjit.compiler.shelf import Shelf
-from nnjit.graph import Graph, Node, Spec, Value, Variable, constant, scope
+from nnjit.graph import Graph, Node, Spec, Value, Ref, constant, scope
 from nnjit.interruptions import fork_delayed
 from nnjit.nn.network import row_of
 from nnjit.nn.objective import SIZES, Statistics
@@ -85,13 +85,13 @@ class Feed:
     def __init__(self, state: State, holdings: Examples[Holding]) -> None:
         self.state, self.holdings = state, holdings
         self.columns: list[Column] = []
-        self.resident: dict[int, Variable] = {}  # by the column's position
+        self.resident: dict[int, Ref] = {}  # by the column's position
         self._uploaded: list[Array] = []
         self._loops = Shelf(kinds=6)
         for position, holding in enumerate(holdings.flat):
             spec = holding.form.arriving.with_shape((holding.capacity, *holding.form.row.shape))
             if holding.way != "streamed":
-                self.resident[position] = self.variable(spec) if holding.way == "copied" else Variable("data", spec)
+                self.resident[position] = self.variable(spec) if holding.way == "copied" else Ref("data", spec)
             if holding.way == "indirect":
                 self._native.borrow(self.resident[position], state.entry, self._gpu.indirect(spec.nbytes))
 
@@ -104,8 +104,8 @@ class Feed:
     def _gpu(self) -> Any:
         return open_device(self.state.entry)
 
-    def variable(self, spec: Spec) -> Variable:
-        variable = Variable("data", spec)
+    def variable(self, spec: Spec) -> Ref:
+        variable = Ref("data", spec)
         self.state.engine.create(variable, Location(self.state.entry, natural(spec.ndim)), None)
         return variable
 

@@ -14,7 +14,7 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.place import Location
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Graph, Spec, Variable, placeholder
+from nnjit.graph import Graph, Spec, Ref, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
 from nnjit.nn.module import is_within
@@ -26,7 +26,7 @@ USUAL_BATCH = 32  # what "auto" chooses for, since the weights are placed before
 PASSING_BYTES = 16  # for each element of the weight that is being made: it is drawn in float64, and then converted
 
 
-def host_bytes(variables: Iterable[tuple[Variable, Location]]) -> int:
+def host_bytes(variables: Iterable[tuple[Ref, Location]]) -> int:
     """What those that are not on a GPU take. The reference keeps float64."""
     return sum(
         {"cpu": variable.spec.nbytes, "reference": 8 * variable.spec.size}.get(location.device, 0)
@@ -43,12 +43,12 @@ class State:
     def __init__(self, network: Network, device: str, settings: Settings, seed: int, trains: bool) -> None:
         self.network, self.engine, self.trains = network, new_engine(device, settings), trains
         self.step, self.seed, self.healthy = (
-            Variable(name, Spec((), np.int64)) for name in ("step", "seed", "healthy")
+            Ref(name, Spec((), np.int64)) for name in ("step", "seed", "healthy")
         )
         self.frozen: frozenset[str] = frozenset()
 
         values = (value for node in network.graph.all_nodes() if not node.op.graphs for value in node.outputs)
-        computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Variable))
+        computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Ref))
         host_memory.require(max(computed), "For a single sample, this net's largest value")
         if isinstance(self.engine, NativeEngine) and (placer := self.engine.placer).has_choice(network.graph):
             placer.kept = placer.choose(self.forward_graph(USUAL_BATCH), trains)
@@ -58,7 +58,7 @@ class State:
         locations = {
             node.op: self.engine.best_location(node.output, self.placed)
             for node in self.placed.nodes
-            if isinstance(node.op, Variable)
+            if isinstance(node.op, Ref)
         }
         in_passing = PASSING_BYTES * max((variable.spec.size for variable in locations), default=0)
         weights = host_bytes(locations.items())

@@ -10,7 +10,7 @@ from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler import gradients, new_engine
 from nnjit.compiler.place import Location
-from nnjit.graph import Graph, Spec, Variable, constant, placeholder, scope
+from nnjit.graph import Graph, Spec, Ref, constant, placeholder, scope
 from nnjit.ops.elementwise import update
 
 DTYPE = np.dtype("float32")
@@ -19,7 +19,7 @@ DTYPE = np.dtype("float32")
 class Program(NamedTuple):
     graph: Graph
     arrays: list[np.ndarray]
-    variables: dict[Variable, tuple[Location, np.ndarray]]
+    variables: dict[Ref, tuple[Location, np.ndarray]]
 
     def engine(self, device, threads=1):
         engine = new_engine(device, Settings(threads))
@@ -64,7 +64,7 @@ class Builder:
             value = placeholder(spec)
             self.inputs[value] = array
             return value
-        variable = Variable(f"v{len(self.variables)}", spec)
+        variable = Ref(f"v{len(self.variables)}", spec)
         layout = tuple(self.random.permutation(len(shape)).tolist())
         self.variables[variable] = Location(self.pick(self.devices), layout), array
         self.weights.append(variable())

@@ -7,7 +7,7 @@ from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
 from nnjit.compiler.place import Location
-from nnjit.graph import Graph, Spec, Variable, placeholder, scope
+from nnjit.graph import Graph, Spec, Ref, placeholder, scope
 from nnjit.ops.elementwise import update
 from nnjit.testing import assert_close
 
@@ -52,7 +52,7 @@ def view_of_the_update(w, x):
     [read_before_and_after, fusable_across_the_update, view_read_afterwards, view_as_an_output, view_of_the_update],
 )
 def test_a_plan_orders_effects_as_the_reference_does(function, layout, device):
-    variable, x = Variable("w", Spec(W.shape, W.dtype)), placeholder(Spec(X.shape, X.dtype))
+    variable, x = Ref("w", Spec(W.shape, W.dtype)), placeholder(Spec(X.shape, X.dtype))
     outputs, effect = function(variable(), x)
     results = []
     for name in (device, "reference"):

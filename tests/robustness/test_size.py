@@ -11,7 +11,7 @@ from nnjit.backends import host_memory
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.compiler import new_engine
-from nnjit.graph import Graph, Spec, Variable, constant, placeholder
+from nnjit.graph import Graph, Spec, Ref, constant, placeholder
 from nnjit.ops.feed import TakeBatch
 from tests.gpu_rig import run_python
 from tests.nets import floats
@@ -186,7 +186,7 @@ def test_kernels_reach_past_elements_2_to_the_31_and_32(tmp_path):
     table, rows = np.memmap(tmp_path / "table", np.float32, "w+", shape=(2**28 + 8, 16)), [3, 2**27 + 3, 2**28 + 3]
     (tmp_path / "table").unlink()
     table[rows] = floats(3, 16)
-    engine, variable = new_engine("cpu", Settings()), Variable("table", Spec(table.shape, table.dtype))
+    engine, variable = new_engine("cpu", Settings()), Ref("table", Spec(table.shape, table.dtype))
     engine.borrow(variable, "cpu", np.asarray(table))
     batches = placeholder(Spec((1, 3), np.int64))
     fetched = [TakeBatch()(variable(), batches, constant(0)), nj.ops.take(variable(), batches[0], axis=0)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,20 @@ def streaming(*arrays: np.ndarray) -> float:
 def chunks(part: slice, length: int) -> list[slice]:
     """`part` in pieces of at most `length`."""
     return [slice(start, min(start + length, part.stop)) for start in range(part.start, part.stop, length)]
+
+
+def _owners(nested: Any) -> Iterator[object]:
+    """The kernels, and the arrays that own the memory of the arguments."""
+    for item in nested:
+        if isinstance(item, tuple | list):
+            yield from _owners(item)
+        elif not isinstance(item, int | float | np.generic):
+            yield item.base if isinstance(getattr(item, "base", None), np.ndarray) else item
+
+
+def _is_table(owner: object) -> bool:
+    """Whether a kernel made it for this program. What a device allocates is bytes."""
+    return isinstance(owner, np.ndarray) and owner.dtype != np.uint8
 
 
 class CpuProgram(Program):
@@ -123,10 +137,17 @@ class CpuProgram(Program):
         for place, row in self._other_rows.items():
             table[place] = row
         self.table, self.address_tables = table, [table, self._shards, self._calls]
+        self._rows, self.nbytes = len(table), self.nbytes + self._calls.nbytes
         self._helpers = int(counts.max(initial=1)) - 1
         self._run = native(run_stages, POOL.state, table, self._cursor)
         # Whether or not this shape needs them, so that a larger one compiles nothing.
         POOL.grow(self.settings.threads - 1)
+
+    def strip(self) -> None:
+        """The launches are many small views. Only the memory behind them has to stay."""
+        self._kept_alive = {id(each): each for each in _owners(self._stages)}
+        self.nbytes += sum(each.nbytes for each in self._kept_alive.values() if _is_table(each))
+        self._stages = []
 
     def run(self, repeats: int = 1) -> None:
         POOL.grow(self._helpers)  # after a fork
@@ -134,14 +155,14 @@ class CpuProgram(Program):
             for _ in range(repeats):
                 self._run_in_bursts()
             return
-        self._cursor[ROW], self._cursor[BUDGET] = 0, repeats * len(self._stages)
+        self._cursor[ROW], self._cursor[BUDGET] = 0, repeats * self._rows
         self._run()
         if self._cursor[RAISED]:
             raise_failure(int(self._cursor[RAISED]))
 
     def _run_in_bursts(self) -> None:
         """Between bursts Python sees signals, and calls what a stop stands for."""
-        cursor, last = self._cursor.data, len(self._stages) - 1
+        cursor, last = self._cursor.data, self._rows - 1
         cursor[ROW], cursor[BUDGET] = 0, MOST_ROWS
         while cursor[ROW] != last:
             self._run()

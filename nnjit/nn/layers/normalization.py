@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from nnjit import ops
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value, constant
-from nnjit.graph.trace import at_users_line, enclosing
+from nnjit.graph.trace import at_users_line, enclosing, turns
 from nnjit.nn.layers.base import Layer, layer, require_rank
 from nnjit.nn.modal import Dropping, Normalizing
 from nnjit.ops.dispatch import as_array
@@ -37,7 +37,7 @@ class BatchNorm(Layer):
     def forward(self, x: Value) -> Value:
         require_rank(x, 2, math.inf, "(batch, channels, ...)")
         for trace in enclosing():
-            if not trace.carries_statistics:
+            if trace.is_read_only:
                 reason = "its running statistics could not leave it. Use `LayerNorm` there, or normalise outside."
                 raise TraceError(at_users_line(f"`BatchNorm` cannot be used in {trace.owner}, since {reason}"))
         shape = x.shape[1:2]
@@ -74,8 +74,7 @@ class Dropout(Layer):
         fraction("p", self.p)
 
     def forward(self, x: Value) -> Value:
-        turns = [trace.turn for trace in enclosing() if trace.turn is not None]
-        return Dropping(float(self.p), next(self._tracer().streams))(x, *turns)
+        return Dropping(float(self.p), next(self._tracer().streams))(x, *turns())
 
 
 @layer

@@ -10,7 +10,7 @@ from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.compiler.memory import plan_memory
 from nnjit.compiler.place import Placer
-from nnjit.graph import Graph, Variable
+from nnjit.graph import Graph, Ref
 from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
 from nnjit.nn.objective import Objective
@@ -125,7 +125,7 @@ def explain_graph(
             passed_over |= dict.fromkeys(f"{node} passed over {reason}." for reason in objections)
 
     kept, working = Counter[str](), plan_memory(graph).arena_sizes
-    for variable in {node.op for node in graph.nodes if isinstance(node.op, Variable)}:
+    for variable in {node.op for node in graph.nodes if isinstance(node.op, Ref)}:
         kept[engine.locations[variable].device] += variable.spec.nbytes
     fusions, transfers = (sum(isinstance(node.op, kind) for node in graph.nodes) for kind in (Fused, Transfer))
     kernels = sum(steps[node].choice.kernel is not None for node in graph.nodes)

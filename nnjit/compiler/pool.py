@@ -1,4 +1,4 @@
-"""Keeping plans for reuse."""
+"""Keeping costly things for reuse."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from nnjit.interruptions import fork_delayed
 Item = TypeVar("Item")
 
 
-class Shelf:
+class Pool:
     """Things that serve one caller at a time and are costly to make. It keeps the kinds used most recently.
 
     Each of its operations is atomic under the GIL, so there is no lock for a fork to leave taken.

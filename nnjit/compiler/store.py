@@ -1,0 +1,98 @@
+"""Where variables' arrays are kept, outside every graph and plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnjit.backends.device import Array, Device
+from nnjit.backends.devices import open_device
+from nnjit.backends.layouts import natural
+from nnjit.compiler.place import Location
+from nnjit.graph import Layout, Ref, Spec
+
+
+class Storage(NamedTuple):
+    """A stretch of a device's memory."""
+
+    device: Device
+    memory: Array
+    offset: int = 0
+
+    def array(self, spec: Spec, layout: Layout) -> Array:
+        """An array of the public shape, whose strides follow `layout`."""
+        stored_shape = tuple(spec.shape[axis] for axis in layout)
+        stored = self.device.view(self.memory, self.offset, stored_shape, spec.dtype)
+        return stored.transpose(tuple(map(layout.index, range(len(layout)))))
+
+
+class Store:
+    """An array is freed once nothing refers to its `Ref`. On the device "reference", floats are float64.
+
+    Attributes:
+        retirements: how often variables have been retired, so that a cache can tell when to look for stale plans.
+    """
+
+    def __init__(self) -> None:
+        self.locations: WeakKeyDictionary[Ref, Location] = WeakKeyDictionary()
+        self.storage: WeakKeyDictionary[Ref, Storage] = WeakKeyDictionary()
+        self.retirements = 0
+        self._arrays: WeakKeyDictionary[Ref, Array] = WeakKeyDictionary()  # a view costs more than a small read
+        self._retired: WeakKeyDictionary[Ref, None] = WeakKeyDictionary()
+
+    def create(self, ref: Ref, location: Location, contents: ArrayLike | None = 0) -> None:
+        """Give `ref` an array. With None for `contents`, it must be written before it is read."""
+        device = open_device("cpu" if location.device == "reference" else location.device)
+        self.bind(ref, location, Storage(device, device.allocate(_as_stored(ref.spec, location).nbytes)))
+        if contents is not None:
+            self.write(ref, np.broadcast_to(contents, ref.spec.shape))
+
+    def borrow(self, ref: Ref, device: str, array: Array) -> None:
+        """Let `ref` be a C-contiguous array that is on the device already, with no copy."""
+        storage = Storage(open_device(device), array.reshape(-1).view(np.uint8))
+        self.bind(ref, Location(device, natural(ref.spec.ndim)), storage)
+
+    def bind(self, ref: Ref, location: Location, storage: Storage) -> None:
+        """Let `ref` lie in memory that exists."""
+        self._arrays[ref] = storage.array(_as_stored(ref.spec, location), location.layout)
+        self.locations[ref], self.storage[ref] = location, storage
+
+    def retire(self, refs: Iterable[Ref]) -> None:
+        """Say that these have been replaced, so that no plan over them should run again."""
+        self._retired.update(dict.fromkeys(refs))
+        self.retirements += 1
+
+    def is_retired(self, ref: Ref) -> bool:
+        return ref in self._retired
+
+    def array(self, ref: Ref) -> Array:
+        """The array itself, on its device."""
+        return self._arrays[ref]
+
+    def read(self, ref: Ref, rows: int | None = None) -> np.ndarray:
+        """A copy in the public layout: of the whole array, or of the first `rows` of a row-major one."""
+        array = self._arrays[ref]
+        return self.storage[ref].device.read(array if rows is None else array[:rows])
+
+    def write(self, ref: Ref, contents: ArrayLike, first_row: int | None = None) -> None:
+        """Replace the whole array, or in a row-major one as many rows as are given, from `first_row`."""
+        target = self._arrays[ref]
+        source = np.asarray(contents, target.dtype)
+        self.storage[ref].device.write(target if first_row is None else target[first_row:][: len(source)], source)
+
+
+def host_bytes(variables: Iterable[tuple[Ref, Location]]) -> int:
+    """What those that are not on a GPU take."""
+    return sum(_as_stored(ref.spec, where).nbytes for ref, where in variables if not where.device.startswith("cuda"))
+
+
+def _as_stored(spec: Spec, location: Location) -> Spec:
+    return Spec(spec.shape, np.float64) if location.device == "reference" and spec.dtype.kind == "f" else spec
+
+
+STORE = Store()
+"""That of every model and `nj.Variable`, which any function may use."""

@@ -1,0 +1,229 @@
+"""An optimizer at work on some variables: its state, and the nodes of an update."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nnjit.backends import host_memory
+from nnjit.compiler.store import STORE, host_bytes
+from nnjit.errors import DataError, TraceError
+from nnjit.graph import Layout, Spec, Value, constant, scope
+from nnjit.graph.trace import at_users_line, enclosing
+from nnjit.nn.module import is_within
+from nnjit.nn.schedules import Schedule
+from nnjit.ops.collective import Shard
+from nnjit.ops.elementwise import Map, cast, elementwise
+from nnjit.runtime.call import current_call, device_of, squared_norm
+from nnjit.runtime.gradients import checked_loss, loss_gradients, or_zeros
+from nnjit.runtime.variables import Variable
+from nnjit.scalar import Scalar
+
+if TYPE_CHECKING:
+    from nnjit.nn.optim import Optimizer
+
+_revisions = itertools.count()
+
+
+class Group(NamedTuple):
+    """Weights that one kernel updates."""
+
+    names: tuple[str, ...]
+    optimizer: Optimizer
+    rate: Variable  # unless a schedule computes it
+    missed: Variable | None  # how many steps they sat out while frozen
+
+
+class Updater:
+    """Nothing changes unless the loss, the gradients and the size of the step are finite.
+
+    Args:
+        weights: by name. Those that are not among `parameters` are buffers, which an update settles.
+        step: counts the updates.
+        aliases: a shared weight's other names, each with its first.
+
+    Attributes:
+        slots: the optimizer's arrays, by weight and slot. Each is made when it is first needed.
+        missed: how many steps each weight sat out; while it is frozen, less the step at which it froze.
+        settings: the optimizer's, as last taken in. Any change makes it another object.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        weights: Mapping[str, Variable],
+        parameters: Sequence[str],
+        step: Variable,
+        aliases: Mapping[str, str] = {},
+    ) -> None:
+        self.optimizer, self.weights, self.parameters, self.step = optimizer, weights, parameters, step
+        self.frozen: frozenset[str] = frozenset()
+        self.slots: dict[tuple[str, str], Variable] = {}
+        self.missed: dict[str, int] = {}
+        self.settings: object = None
+        self._names = {name: [name, *(alias for alias in aliases if aliases[alias] == name)] for name in parameters}
+        self._groups: list[Group] = []
+        self._scalars: dict[Hashable, Variable] = {}
+        self._numbers: defaultdict[Hashable, int] = defaultdict(_revisions.__next__)
+        self._number = -1
+
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name in self.parameters if name not in self.frozen]
+
+    @property
+    def steps(self) -> int:
+        """How many updates have been made."""
+        return int(self.step.numpy())
+
+    def freeze(self, frozen: frozenset[str]) -> None:
+        """A weight counts only its own steps, or Adam would misjudge the first ones after a thaw."""
+        step = self.steps
+        for name in frozen ^ self.frozen:
+            self.missed[name] = self.missed.get(name, 0) + (-step if name in frozen else step)
+        self.frozen, self.settings = frozen, None
+
+    def slot(self, name: str, slot: str, start: Any) -> Variable:
+        if (name, slot) not in self.slots:
+            weight = self.weights[name]
+            self.slots[name, slot] = Variable._new(f"{name}/{slot}", weight.spec, weight, start)
+        return self.slots[name, slot]
+
+    def retire(self) -> None:
+        """Say that its state has been replaced, so that no function uses it again."""
+        STORE.retire(variable._ref for variable in (*self.slots.values(), *self._scalars.values()))
+
+    def revision(self) -> int:
+        """Take in any change of settings. Plans are good for as long as this number stays; a new rate keeps it."""
+        if vars(self.optimizer) != self.settings:
+            overrides = {path: dict(settings) for path, settings in self.optimizer.overrides.items()}
+            settings, self._groups = vars(self.optimizer) | {"overrides": overrides}, self._grouped()
+            self.settings, self._number = settings, self._numbers[self.frozen, *map(_structure, self._groups)]
+        return self._number
+
+    def check_paths(self, paths: Iterable[str]) -> None:
+        """Raise unless each path of the optimizer's `overrides` names something. A model has its own way."""
+        for path in paths:
+            if not any(is_within(name, str(path)) for name in self.weights):
+                raise DataError(f"`overrides` has {path!r}, but the variables are called {list(self.weights)}.")
+
+    def _grouped(self) -> list[Group]:
+        self.optimizer._check_overrides()  # they are a dict, which may have been edited in place
+        self.check_paths(self.optimizer.overrides)
+        members = defaultdict(list)
+        for name in self.trainable:
+            weight, names = self.weights[name], self._names[name]
+            paths = tuple(any(is_within(each, path) for each in names) for path in self.optimizer.overrides)
+            members[device_of(weight), weight.dtype, self.missed.get(name, 0), paths].append(name)
+        groups = []
+        for (_, dtype, missed, _), names in members.items():
+            optimizer = self.optimizer._for_weight(self._names[names[0]])
+            rate = self._scalar("rate", names, dtype, 0 if callable(optimizer.lr) else optimizer.lr)
+            sat_out = self._scalar("missed", names, np.dtype(np.int64), missed) if missed else None
+            groups.append(Group(tuple(names), optimizer, rate, sat_out))
+        return groups
+
+    def _scalar(self, kind: str, names: list[str], dtype: np.dtype, value: Any) -> Variable:
+        key = (kind, *names)
+        if key not in self._scalars:
+            self._scalars[key] = Variable._new(kind, Spec((), dtype), self.weights[names[0]])
+        STORE.write(self._scalars[key]._ref, value)
+        return self._scalars[key]
+
+    def require_trainable(self) -> None:
+        if len(self.frozen) >= len(self.parameters) and not self.trainable:
+            reason = "every weight is frozen; `unfreeze` some" if self.parameters else "the net has no weights"
+            raise DataError(f"There is nothing to train: {reason}.")
+
+    # The rest is traced.
+
+    def minimize(self, loss: Any) -> None:
+        self.require_trainable()
+        loss, shard = checked_loss(loss, "`minimize`"), current_call("`minimize`").shard
+        variables = [self.weights[name] for name in self.trainable]
+        found = loss_gradients(loss, variables, shard.share if shard else 1)
+        if all(gradient is None for gradient in found):
+            advice = "Compute it with `model(x)`: `predict` gives a constant."
+            raise TraceError(at_users_line(f"The loss does not depend on what `minimize` is to update. {advice}"))
+        gradients, losses = dict(zip(self.trainable, or_zeros(found, variables), strict=True)), [loss]
+        self.update(*self.summed(shard, gradients, losses) if shard else (gradients, losses))
+
+    def apply_gradients(self, gradients: Mapping[str, Value]) -> None:
+        if shard := current_call("`apply_gradients`").shard:
+            terms = {name: value * constant(shard.share, value.dtype) for name, value in gradients.items()}
+            gradients, _ = self.summed(shard, terms, [])
+        self.update(gradients)
+
+    def summed(
+        self, shard: Shard, terms: Mapping[str, Value], losses: Sequence[Value], layouts: Mapping[str, Layout] = {}
+    ) -> tuple[dict[str, Value], list[Value]]:
+        """The whole batch's gradients from this rank's `terms` of them, and its losses from this rank's own.
+
+        The gradients travel in `layouts`, which must be the same on every rank. The default is row-major.
+        """
+        for trace in enclosing():
+            if trace.is_conditional:
+                reason = "it needs every rank, and they may go different ways"
+                raise TraceError(at_users_line(f"A group cannot make an update in {trace.owner}: {reason}."))
+        largest = self.weights[max(terms, key=lambda name: terms[name].spec.size)]
+        dtype = np.result_type(*(value.dtype for value in terms.values()))
+        with scope("all-reduce", device_of(largest)):
+            shares = [cast(loss, dtype) * constant(shard.share, dtype) for loss in losses]
+            vector = [*(cast(value, dtype) for value in terms.values()), *shares]
+            sums = shard.summed(*vector, layouts=[layouts[name] for name in terms] if layouts else ())
+            gradients = {name: cast(total, terms[name].dtype) for name, total in zip(terms, sums, strict=False)}
+        return gradients, list(sums[len(terms) :])
+
+    def update(self, gradients: Mapping[str, Value], losses: Sequence[Value] = ()) -> None:
+        """One update from a gradient for each trainable weight."""
+        self.revision()
+        self._require_room_for_slots()
+        call, groups = current_call("An update"), self._groups
+        with scope("optimizer", device_of(self.step)):
+            buffers = call.unsettled(self.weights.values())
+            length = squared_norm({self.weights[name]: gradient for name, gradient in gradients.items()}, buffers)
+            rates = [self._rate(group) for group in groups]
+            call.require(elementwise(partial(_are_finite, len(rates)), length, *rates, *losses, name="check"), self.step)
+            for group, rate in zip(groups, rates, strict=True):
+                with scope(device=device_of(self.weights[group.names[0]])):
+                    scalars = [rate, self.step - group.missed if group.missed is not None else self.step, length]
+                    arrays = [[gradients[name], *self._changing(name, group.optimizer)] for name in group.names]
+                    name = repr(group.optimizer).partition("(")[0]
+                    call.overwrite(partial(_rule, group.optimizer), scalars, *arrays, name=name)
+            call.settle(buffers)
+
+    def _require_room_for_slots(self) -> None:
+        wanted = ((name, slot) for group in self._groups for slot in group.optimizer._slots() for name in group.names)
+        like = [self.weights[name]._ref for name, slot in wanted if (name, slot) not in self.slots]
+        host_memory.require(host_bytes((ref, STORE.locations[ref]) for ref in like), "The optimizer's state")
+
+    def _changing(self, name: str, optimizer: Optimizer) -> list[Variable]:
+        return [self.weights[name], *(self.slot(name, slot, start) for slot, start in optimizer._slots().items())]
+
+    def _rate(self, group: Group) -> Value:
+        if not isinstance(group.optimizer.lr, Schedule):
+            return group.rate.current()
+        return cast(Map(group.optimizer.lr._formula, np.dtype(np.float64))(self.step), group.rate.dtype)
+
+
+def _structure(group: Group) -> Hashable:
+    """All that a plan has built in."""
+    settings = vars(group.optimizer) | {"overrides": None} | ({} if callable(group.optimizer.lr) else {"lr": None})
+    return group.names, group.missed is None, type(group.optimizer), *settings.values()
+
+
+def _are_finite(groups: int, squared_norm: Scalar, *rates_and_losses: Scalar) -> Any:
+    """The step's squared length counts too, since a finite rate and gradient could still make a weight infinite."""
+    rates, losses = rates_and_losses[:groups], rates_and_losses[groups:]
+    return np.isfinite(sum(losses) + sum(rate * rate * squared_norm for rate in rates))
+
+
+def _rule(optimizer: Optimizer, lr: Scalar, step: Scalar, squared_norm: Any, gradient: Any, *old: Scalar) -> Any:
+    if optimizer.clip_norm:
+        gradient = gradient * np.minimum(1, optimizer.clip_norm / (np.sqrt(squared_norm) + 1e-6))
+    return optimizer._update(lr, step, -gradient if optimizer.maximize else gradient, *old)

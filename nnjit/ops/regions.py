@@ -1,0 +1,97 @@
+"""From traced branches and loop bodies to their nodes.
+
+The variables that a region reads become its inputs. Those that it assigns also become its results, or the loop's state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from nnjit.graph import Node, Value, placeholder
+from nnjit.graph.sketch import Sketch, closed_together
+from nnjit.graph.state import Frame, Mutable, frame_for
+from nnjit.graph.trace import Trace, tracing
+from nnjit.ops.control import Cond, Loop
+from nnjit.ops.stop_gradient import StopGradient
+
+
+class Region(NamedTuple):
+    """A branch, or the body or the test of a loop, once it has been traced."""
+
+    trace: Trace
+    parameters: Sequence[Value]
+    outputs: Sequence[Value]
+
+    @property
+    def used(self) -> dict[Mutable, Value]:
+        """Each variable that it reads or assigns, with the placeholder for what that holds on entry."""
+        return self.trace.frame.entries if self.trace.frame else {}
+
+    @property
+    def written(self) -> dict[Mutable, Value]:
+        return self.trace.frame.written if self.trace.frame else {}
+
+    def entries(self, variables: Sequence[Mutable]) -> dict[Mutable, Value]:
+        return {each: self.used[each] if each in self.used else placeholder(each.spec) for each in variables}
+
+
+@contextmanager
+def region(owner: str, *, is_conditional: bool = False, is_read_only: bool = False) -> Iterator[Trace]:
+    """Trace a region. The variables among its outputs must be read with `current` before it ends."""
+    with tracing(owner) as trace:
+        trace.is_conditional, trace.is_read_only = is_conditional, is_read_only
+        if trace.frame:
+            Frame(trace)
+        yield trace
+
+
+def add_cond(predicate: Value, *branches: Region) -> Sequence[Value]:
+    """The results of the branch that `predicate` chooses."""
+    written, read = _variables(branches)
+    sketches = []
+    for branch in branches:
+        entries = branch.entries([*written, *read])
+        exits = [branch.written.get(variable, entries[variable]) for variable in written]
+        sketches.append(Sketch.of(branch.trace, list(entries.values()), [*exits, *branch.outputs]))
+    graphs, captured = closed_together(*sketches)
+    _, *outputs = Node(Cond(*graphs), [predicate, *written, *read, *captured]).outputs
+    _assign(written, outputs)
+    return outputs[len(written) :]
+
+
+def add_loop(
+    limit: Value,
+    state: Sequence[Value],
+    sequences: Sequence[Value],
+    body: Region,
+    test: Region | None = None,
+    rows: int | None = None,
+    reverse: bool = False,
+) -> Sequence[Value]:
+    """The count of iterations, the last state and the stacks. The arguments and the regions' parameters are `Loop`'s."""
+    regions = [body, test] if test else [body]
+    written, read = _variables(regions)
+    sketches = []
+    for each in regions:
+        turn, *others = each.parameters
+        parameters = [turn, *each.entries(written).values(), *others, *each.entries(read).values()]
+        sketches.append(Sketch.of(each.trace, parameters, [*each.written.values(), *each.outputs]))
+    graphs, captured = closed_together(*sketches)
+    op = Loop(graphs[0], graphs[1] if test else None, len(written) + len(state), len(sequences), rows, reverse)
+    count, *outputs = Node(op, [limit, *written, *state, *sequences, *read, *captured]).outputs
+    _assign(written, outputs)
+    return [count, *outputs[len(written) :]]
+
+
+def _variables(regions: Sequence[Region]) -> tuple[list[Mutable], list[Mutable]]:
+    """Those that any of the regions assigns, and those that they only read."""
+    written = dict.fromkeys(variable for each in regions for variable in each.written)
+    used = dict.fromkeys(variable for each in regions for variable in each.used)
+    return list(written), [variable for variable in used if variable not in written]
+
+
+def _assign(variables: Sequence[Mutable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=False):
+        frame_for(variable).write(variable, StopGradient()(value))

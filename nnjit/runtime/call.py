@@ -1,0 +1,155 @@
+"""One call of a function, while it is traced: its guard against divergence, and its random numbers.
+
+No state changes unless the flag `healthy` is set. A loss, gradient or statistic that is not finite clears it, and it
+stays clear until the host has seen that, so any number of steps can run unwatched.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjit.compiler.store import STORE
+from nnjit.graph import Commit, Node, Value, constant, scope
+from nnjit.graph.spec import Shape
+from nnjit.graph.state import Frame, Mutable, frame_for
+from nnjit.graph.trace import Key, Trace
+from nnjit.ops.collective import Shard
+from nnjit.ops.elementwise import elementwise, update
+from nnjit.ops.random import Part
+from nnjit.ops.reduce import SquaredNorm
+from nnjit.ops.sampling import STREAMS, folded
+from nnjit.ops.stop_gradient import StopGradient
+from nnjit.scalar import Scalar, where
+
+FIRST_STREAM = 2**32  # a model's own count up from 0, and it may have the same seed as the function
+
+
+class Call(Frame):
+    """The outermost frame of a trace.
+
+    Attributes:
+        shard: this rank's part of the batch, in a step that a group trains by.
+        can_diverge: whether anything may clear the flag.
+        owners: the models and optimizers' states that it has used, in the order of their first use.
+    """
+
+    def __init__(self, trace: Trace, healthy: Mutable, seed: Mutable, calls: Mutable, shard: Shard | None) -> None:
+        super().__init__(trace)
+        self.healthy, self.shard, self.can_diverge = healthy, shard, False
+        self.owners: list[Any] = []
+        self._seed, self._calls, self._streams = seed, calls, itertools.count(FIRST_STREAM, STREAMS)
+        self._proposed: dict[Mutable, Mutable] = {}  # each buffer that a forward pass has written, with its backing
+        trace.new_key = self._new_key
+
+    def use(self, owner: Any) -> int:
+        """Note that the trace depends on `owner`. Gives its position among the `owners`."""
+        if not any(each is owner for each in self.owners):
+            self.owners.append(owner)
+        return next(position for position, each in enumerate(self.owners) if each is owner)
+
+    def require(self, is_finite: Value, *counters: Mutable) -> None:
+        """Clear the flag unless `is_finite`. If it stays set, each of the counters goes up by one."""
+        self.can_diverge = True
+        node = update(_advance, [is_finite], [self.healthy, *counters], name="count the step")
+        _write([self.healthy, *counters], node)
+
+    def overwrite(self, rule: Callable[..., Any], scalars: Sequence[Value], *groups: Sequence[Any], name: str) -> None:
+        """If the flag is set, the variables that end each group become `rule(*scalars, *group)`, element by element."""
+
+        def gated(healthy: Scalar, *operands: Scalar) -> list[Scalar]:
+            new = rule(*operands)
+            return [where(healthy, after, before) for after, before in zip(new, operands[-len(new) :], strict=True)]
+
+        node = update(gated, [self.healthy, *scalars], *groups, name=name)
+        _write([variable for group in groups for variable in group[-len(node.outputs) // len(groups) :]], node)
+
+    def assign(self, variables: Iterable[Mutable], values: Iterable[Value], name: str = "assign") -> None:
+        """If the flag is set, each variable takes its value. Those of one device and dtype share a kernel."""
+        pairs = defaultdict(list)
+        for variable, value in zip(variables, values, strict=True):
+            pairs[device_of(variable), variable.dtype].append([value, variable])
+        for (device, _), groups in pairs.items():
+            with scope(device=device):
+                self.overwrite(lambda new, old: [new], [], *groups, name=name)
+
+    # A forward pass writes its buffers before the loss is known. So later reads see the new value at once, but the
+    # buffer's backing, which is what lasts, takes it only once the next update or the end of the call finds all well.
+
+    def propose(self, buffer: Mutable, backing: Mutable, value: Value) -> None:
+        self._proposed[buffer] = backing
+        frame_for(buffer).write(buffer, StopGradient()(value))
+
+    def unsettled(self, among: Iterable[Mutable]) -> list[Mutable]:
+        proposed = (buffer for buffer in among if buffer in self._proposed)
+        return [buffer for buffer in proposed if buffer.current() is not self._proposed[buffer].current()]
+
+    def settle(self, buffers: Sequence[Mutable]) -> None:
+        self.assign(map(self._proposed.__getitem__, buffers), buffers, name="running statistics")
+        for buffer in buffers:
+            frame_for(buffer).write(buffer, self._proposed[buffer].current())
+
+    def discard(self, buffers: Iterable[Mutable]) -> None:
+        """Take back what was proposed for these."""
+        for buffer in self.unsettled(buffers):
+            frame_for(buffer).write(buffer, self._proposed[buffer].current())
+
+    def settle_the_rest(self) -> None:
+        if buffers := self.unsettled(self._proposed):
+            self.require(elementwise(np.isfinite, squared_norm({}, buffers), name="check"))
+            self.settle(buffers)
+
+    def finish(self) -> None:
+        """End the graph in a commit for each variable that has changed."""
+        self.settle_the_rest()
+        if self._calls in self.versions:
+            self.overwrite(lambda calls: [calls + 1], [], [self._calls], name="count the call")
+        for variable, value in self.written.items():
+            if variable not in self._proposed:
+                Commit(variable._ref)(value)
+
+    def _new_key(self, shape: Shape) -> Key:
+        """On a group, an array with a row for each of the shard's gets the numbers that one process would give those."""
+        seed, part = self._seed.current(), None
+        if (shard := self.shard) and shape[:1] == (len(shard.rows),):
+            part = Part((shard.batch, *shape[1:]), (shard.rows.start, *[0] * len(shape[1:])))
+        elif shard:
+            seed = folded(seed, constant(shard.ranks.rank))
+        return Key(seed, self._calls.current(), next(self._streams), part)
+
+
+def current_call(user: object) -> Call:
+    """`user` is what needs one, for the error."""
+    return frame_for(user).root
+
+
+def device_of(variable: Mutable) -> str | None:
+    """Where it is kept, or None if its first plan is yet to decide that."""
+    return STORE.locations[variable._ref].device if getattr(variable, "_is_placed", True) else None
+
+
+def squared_norm(gradients: dict[Mutable, Value], buffers: Sequence[Mutable]) -> Value:
+    """The squared L2 norm of all the gradients together, or NaN if a buffer holds a value that is not finite."""
+    terms, norms = defaultdict(list), []
+    for variable, gradient in gradients.items():
+        terms[device_of(variable), gradient.dtype].append(gradient)
+    for buffer in buffers:
+        with scope(device=(device := device_of(buffer))):
+            terms[device, buffer.dtype].append(elementwise(lambda x: x - x, buffer.current(), name="check"))
+    for (device, _), arrays in terms.items():
+        with scope(device=device):
+            norms.append(SquaredNorm()(*arrays))
+    return sum(norms[1:], norms[0])
+
+
+def _advance(is_finite: Scalar, healthy: Scalar, *counters: Scalar) -> list[Any]:
+    return [healthy * is_finite, *(counter + healthy * is_finite for counter in counters)]
+
+
+def _write(variables: Sequence[Mutable], node: Node) -> None:
+    for variable, value in zip(variables, node.outputs, strict=True):
+        frame_for(variable).write(variable, value)

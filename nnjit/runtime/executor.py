@@ -1,0 +1,160 @@
+"""Tracing, planning and running functions that have state. Models and `nj.function` are its clients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from nnjit.backends.device import Array
+from nnjit.compiler.engine import Engine, NativeEngine, Runnable
+from nnjit.compiler.place import Location
+from nnjit.compiler.store import STORE
+from nnjit.compiler.workspace import Workspace
+from nnjit.errors import DeviceError, DivergenceError, TraceError
+from nnjit.graph import Commit, Graph, Ref, Spec, Value, placeholder
+from nnjit.graph.node import detached
+from nnjit.graph.sketch import Sketch
+from nnjit.graph.trace import Trace, tracing
+from nnjit.graph.tree import Structure, flatten
+from nnjit.interruptions import Exclusive, fork_delayed
+from nnjit.ops.collective import Shard
+from nnjit.runtime.call import Call
+from nnjit.runtime.plan_cache import PlanCache, Prepared
+from nnjit.runtime.variables import Variable
+
+COUNTER = Spec((), "int64")
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    results: Structure
+    variables: list[Variable]  # in the order of their first use
+    owners: list[Any]  # see `Call`
+    can_diverge: bool
+
+    @property
+    def writes(self) -> bool:
+        return any(isinstance(node.op, Commit) for node in self.graph.effects)
+
+
+class Executor(Exclusive):
+    """Any number of threads may run its functions. Those that change a variable take turns.
+
+    Args:
+        engine_for: gives the engine that is to plan a trace.
+        divergence: gives the message for a call that has diverged.
+        home: the device of its counters, or None to let the first plan decide.
+
+    Attributes:
+        seed, calls: what random numbers without a seed of their own are a function of.
+    """
+
+    def __init__(
+        self, engine_for: Callable[[Traced], Engine], divergence: Callable[[], str], seed: int, home: str | None = None
+    ) -> None:
+        self.engine_for, self._divergence = engine_for, divergence
+        where = Location(home, ()) if home else None
+        self._healthy = Variable._new("healthy", COUNTER, where, 1)
+        self.seed, self.calls = Variable._new("seed", COUNTER, None, seed), Variable._new("calls", COUNTER, None)
+        self._is_flag_set = True  # as far as the host has seen
+        self._idle: list[PlanCache] = []
+
+    def trace(
+        self, function: Callable[..., Any], specs: Sequence[Spec], owner: str | None = None, shard: Shard | None = None
+    ) -> Traced:
+        """`function` takes a value for each spec, and gives a tree of values. One that is a user's has an `owner`."""
+        with detached(), tracing(owner) as trace:
+            call = Call(trace, self._healthy, self.seed, self.calls, shard)
+            inputs = list(map(placeholder, specs))
+            leaves, results = flatten(function(*inputs))
+            outputs = [leaf.current() for leaf in leaves]
+            call.finish()
+        graph = _closed(trace, inputs, outputs) if owner else Graph(inputs, outputs, trace.effects)
+        variables = [variable for variable in call.versions if isinstance(variable, Variable)]
+        return Traced(graph, results, variables, call.owners, call.can_diverge)
+
+    def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
+        with detached():
+            engine = self.engine_for(traced)
+            _place_variables(traced, engine)
+            return engine.plan(traced.graph, workspace)
+
+    def run(
+        self,
+        key: Hashable,
+        trace: Callable[[], Traced],
+        inputs: Sequence[Array],
+        targets: Sequence[Array] | None = None,
+    ) -> Any:
+        """The function's result, or with `targets` nothing. `trace` is called only if there is no plan for `key`."""
+        idle = self._idle
+        try:
+            cache = idle.pop()
+        except IndexError:
+            cache = PlanCache()
+        try:
+            plan, unflatten, writes, can_diverge = cache.plans.get(key) or self._prepare(cache, key, trace)
+            if not writes:
+                return unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
+            with self._changing, fork_delayed():
+                self.begin(can_diverge)
+                result = unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
+                if can_diverge:
+                    self.check()
+                return result
+        finally:
+            idle.append(cache)
+
+    def begin(self, can_diverge: bool) -> None:
+        """Get ready for a run. One that can diverge must be followed by `check`."""
+        if not self._is_flag_set:  # the last run diverged, or Ctrl-C or a fork came before its check
+            STORE.write(self._healthy._ref, 1)
+        self._is_flag_set = not can_diverge
+
+    def check(self) -> None:
+        """Raise if a change of state was held back."""
+        self._is_flag_set = bool(STORE.read(self._healthy._ref))
+        if not self._is_flag_set:
+            raise DivergenceError(self._divergence())
+
+    def forget(self) -> None:
+        """Drop every plan, and its memory."""
+        self._idle = []
+
+    def _prepare(self, cache: PlanCache, key: Hashable, trace: Callable[[], Traced]) -> Prepared:
+        with fork_delayed():
+            traced = trace()
+            try:
+                plan = self.plan(traced, cache.workspace)
+            except DeviceError:
+                if not (cache.plans or self._idle):
+                    raise
+                self._idle.clear()  # it may be our own idle memory that is in the way
+                cache.clear()
+                plan = self.plan(traced, cache.workspace)
+        prepared = Prepared(plan.stripped(), traced.results.unflattener(), traced.writes, traced.can_diverge)
+        cache.add(key, prepared)
+        return prepared
+
+
+def _closed(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """A copy that outlasts the trace."""
+    sketch = Sketch(inputs, outputs, trace.effects, lambda node: node.trace is trace or isinstance(node.op, Ref))
+    for value in sketch.captured:
+        value.require_in_reach()
+        raise TraceError(f"In {trace.owner}, {value!r} is from another trace; pass it as an argument.")
+    return sketch.closed()
+
+
+def _place_variables(traced: Traced, engine: Engine) -> None:
+    """Each variable that has no device yet goes to its first reader's, and lies as that reader wants it."""
+    unplaced = {variable._ref: variable for variable in traced.variables if not variable._is_placed}
+    if not (unplaced and isinstance(engine, NativeEngine)):
+        return
+    placed = engine.place(traced.graph)
+    for node in placed.nodes:
+        if isinstance(node.op, Ref) and (variable := unplaced.get(node.op)) is not None and variable._like is None:
+            variable._place(engine.best_location(node.output, placed))
+    for variable in unplaced.values():
+        if variable._like is not None:
+            variable._place(variable._like._location(variable.ndim))

@@ -1,0 +1,46 @@
+"""Gradients with respect to variables, which may have held several values in the course of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nnjit.compiler import gradients
+from nnjit.compiler.control_gradients import zeros_for
+from nnjit.errors import ShapeError
+from nnjit.graph import Value, constant
+from nnjit.graph.graph import ancestors
+from nnjit.graph.state import Mutable, frame_for
+from nnjit.graph.trace import at_users_line
+
+
+def checked_loss(loss: Any, user: str) -> Value:
+    if not isinstance(loss, Value) or loss.shape or loss.dtype.kind != "f":
+        came = loss.spec if isinstance(loss, Value) else f"a {type(loss).__name__}"
+        advice = " Reduce it with `mean` or `sum`." * (isinstance(loss, Value) and bool(loss.shape))
+        raise ShapeError(at_users_line(f"{user} needs a loss that is one traced float, but got {came}.{advice}"))
+    return loss.current()
+
+
+def pull_back(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value | None]:
+    """The gradient of sum(output * cotangent) for each of `wrt`, or None if the outputs were not computed from it.
+
+    That of a variable is the sum over all the values that it has held, so an update does not spoil an earlier loss.
+    """
+    computed_from = set(ancestors(output.node for output in outputs))
+    versions = [[value for value in dict.fromkeys(_versions(each)) if value.node in computed_from] for each in wrt]
+    found = iter(gradients(outputs, cotangents, [value for own in versions for value in own]))
+    terms = [[next(found) for _ in own] for own in versions]
+    return [sum(own[1:], own[0]) if own else None for own in terms]
+
+
+def loss_gradients(loss: Value, wrt: Sequence[Value], scale: float = 1) -> list[Value | None]:
+    return pull_back([loss], [constant(scale, loss.dtype)], wrt)
+
+
+def or_zeros(found: Sequence[Value | None], wrt: Sequence[Value]) -> list[Value]:
+    return [zeros_for(value) if gradient is None else gradient for gradient, value in zip(found, wrt, strict=True)]
+
+
+def _versions(value: Value) -> Sequence[Value]:
+    return frame_for(value).versions.get(value, ()) if isinstance(value, Mutable) else [value]

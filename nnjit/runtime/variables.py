@@ -1,0 +1,99 @@
+"""Variables: arrays that outlive every call, and that any function may read and assign."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnjit.backends.layouts import natural
+from nnjit.compiler.place import Location
+from nnjit.compiler.store import STORE
+from nnjit.errors import TraceError
+from nnjit.graph import Ref, Spec, Value
+from nnjit.graph.state import Mutable
+from nnjit.graph.trace import TRACE, at_users_line
+from nnjit.ops.assignment import assignable, checked_contents
+from nnjit.ops.dispatch import as_array
+from nnjit.runtime.call import current_call
+
+
+class Variable(Mutable):
+    """State of your own, with the shape and dtype of `array`.
+
+    In an `nj.function` it is a value like any other, which `assign` replaces. Outside, `numpy()` gives a copy and
+    `assign` takes an array. It is kept on the device of the first function that uses it.
+    """
+
+    _is_placed = False  # whether it has its device for good
+    _like: Variable | None = None  # until then, the variable that it is to lie beside
+
+    def __init__(self, array: ArrayLike) -> None:
+        if TRACE.get() is not None:
+            raise TraceError(at_users_line("A `Variable` made in traced code would be lost; make it outside."))
+        contents = as_array(array, "array")
+        super().__init__(Ref("", Spec(contents.shape, contents.dtype)))
+        STORE.create(self._ref, Location("cpu", natural(contents.ndim)), contents)
+
+    @classmethod
+    def _new(cls, name: str, spec: Spec, where: Location | Variable | None, contents: ArrayLike | None = 0) -> Self:
+        """One at a location, or beside another variable, or with None wherever it is first used."""
+        variable = cls.__new__(cls)
+        variable._rebind(Ref(name, spec))
+        if isinstance(where, Variable) and where._is_placed:
+            where = where._location(spec.ndim)
+        if isinstance(where, Location):
+            variable._is_placed = True
+        else:
+            variable._like, where = where, Location("cpu", natural(spec.ndim))
+        STORE.create(variable._ref, where, contents)
+        return variable
+
+    def _location(self, ndim: int) -> Location:
+        """For an array of so many axes that is to lie beside this one."""
+        location = STORE.locations[self._ref]
+        return location if ndim == self.ndim else Location(location.device, natural(ndim))
+
+    def _place(self, location: Location) -> None:
+        """Move it for good. No plan has its address yet."""
+        if location != STORE.locations[self._ref]:
+            STORE.create(self._ref, location, self.numpy())
+        self._is_placed = True
+
+    def _rebind(self, ref: Ref) -> None:
+        self._ref = ref
+
+    def numpy(self) -> np.ndarray:
+        """A copy of what it holds."""
+        return STORE.read(self._ref)
+
+    def assign(self, value: Any) -> None:
+        """Replace what it holds with an array of its shape, or fill it with a number. No gradient passes through."""
+        if TRACE.get() is None:
+            STORE.write(self._ref, checked_contents(self, value))
+        else:
+            self._assign(assignable(self, value))
+
+    def _assign(self, value: Value) -> None:
+        current_call(self).assign([self], [value])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:  # type: ignore[override]
+        return super().__array__() if TRACE.get() else np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.numpy(),)
+
+
+class Buffer(Variable):
+    """One that a net's forward pass writes, such as a running mean. If the step diverges, it stays as it was."""
+
+    def _rebind(self, ref: Ref) -> None:
+        self._ref, self._backing = ref, Mutable(ref)
+
+    def propose(self, value: Value) -> None:
+        current_call(self).propose(self, self._backing, value)
+
+    def _assign(self, value: Value) -> None:
+        self.propose(value)
+        current_call(self).settle([self])
