@@ -8,7 +8,7 @@ from nnjit import check
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
-from nnjit.ops.probability import Softmax
+from nnjit.ops.softmax import Softmax
 from nnjit.testing.table import ROWS
 from tests.gpu_rig import run_python
 

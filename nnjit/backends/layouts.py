@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from nnjit.graph import Layout, Op, Spec
 from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.plumbing import Relayout
-from nnjit.ops.probability import Softmax
 from nnjit.ops.reduce import Broadcast, Reduce
+from nnjit.ops.softmax import Softmax
 
 Layouts: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 LayoutRule: TypeAlias = Callable[[Any, Sequence[Spec], Sequence[Layout]], Layouts]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -104,6 +106,12 @@ def kernel(
         return lower
 
     return register
+
+
+def import_kernel_modules(package: str, path: Iterable[str]) -> None:
+    """Import every module of a package, in alphabetical order so that each chain is the same everywhere."""
+    for name in sorted(module.name for module in pkgutil.iter_modules(path)):
+        importlib.import_module(f"{package}.{name}")
 
 
 def needs_kernel(node: Node) -> bool:

@@ -8,8 +8,8 @@ from nnjit.graph.graph import ancestors
 from nnjit.ops.control import Control
 
 
-def gradients(outputs: Sequence[Value], upstreams: Sequence[Value], wrt: Sequence[Value]) -> list[Value]:
-    """The gradient of sum(output * upstream) for each value in `wrt`. The batch size must be bound."""
+def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value]:
+    """The gradient of sum(output * cotangent) for each value in `wrt`. The batch size must be bound."""
     nodes = ancestors(output.node for output in outputs)
     active = set(wrt)  # the values that change with them
     for node in nodes:
@@ -34,14 +34,14 @@ def gradients(outputs: Sequence[Value], upstreams: Sequence[Value], wrt: Sequenc
 
     def shares_of(node: Node) -> Sequence[Value | None]:
         if not isinstance(node.op, Control):
-            upstream = tuple(map(total, node.outputs))
-            return node.op.gradient(node, upstream if len(upstream) > 1 else upstream[0])
-        upstreams = {n: totals[value] for n, value in enumerate(node.outputs) if value in totals}
-        reached = sorted({source for n in upstreams for source in node.op.sources[n]})
-        shares = pull_back(node, upstreams, [n for n in reached if node.inputs[n] in active], gradients)
+            cotangent = tuple(map(total, node.outputs))
+            return node.op.gradient(node, cotangent if len(cotangent) > 1 else cotangent[0])
+        cotangents = {n: totals[value] for n, value in enumerate(node.outputs) if value in totals}
+        reached = sorted({source for n in cotangents for source in node.op.sources[n]})
+        shares = pull_back(node, cotangents, [n for n in reached if node.inputs[n] in active], gradients)
         return list(map(shares.get, range(len(node.inputs))))
 
-    accumulate(outputs, upstreams)
+    accumulate(outputs, cotangents)
     for node in reversed(nodes):
         if any(value in totals for value in node.outputs) and not active.isdisjoint(node.inputs):
             with scope(*node.scope):

@@ -22,15 +22,15 @@ Gradients: TypeAlias = Callable[[Sequence[Value], Sequence[Value], Sequence[Valu
 ByPosition: TypeAlias = Mapping[int, Value]
 
 
-def pull_back(node: Node, upstreams: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
+def pull_back(node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
     """The gradients of the inputs at `wanted`, from those of some of the outputs."""
     match node.op:
         case Cond():
-            return _cond(node.op, node, upstreams, wanted, gradients)
+            return _cond(node.op, node, cotangents, wanted, gradients)
         case Loop():
-            return _loop(node.op, node, upstreams, wanted, gradients)
+            return _loop(node.op, node, cotangents, wanted, gradients)
     assert isinstance(node.op, Chain)
-    return _chain(node.op, node, upstreams, wanted, gradients)
+    return _chain(node.op, node, cotangents, wanted, gradients)
 
 
 def zeros_for(value: Value) -> Value:
@@ -48,12 +48,12 @@ def _sketch(trace: Trace, forward: Graph, parameters: Sequence[Value], outputs: 
     return Sketch(parameters, outputs, trace.effects, lambda node: node.trace is trace or node in free)
 
 
-def _cond(op: Cond, node: Node, upstreams: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
+def _cond(op: Cond, node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
     sketches, outside = [], dict[Value, Value]()
     for graph, given_out in zip(op.graphs, op.given_out, strict=True):
         outside |= {value: node.outputs[n] for n, value in given_out.items()}
         outside.update(zip(graph.inputs, node.inputs[1:], strict=True))
-        own = {n: upstream for n, upstream in upstreams.items() if n in given_out}
+        own = {n: cotangent for n, cotangent in cotangents.items() if n in given_out}
         with tracing() as trace:
             shares = gradients([given_out[n] for n in own], list(own.values()), [graph.inputs[n - 1] for n in wanted])
         sketches.append(_sketch(trace, graph, [], shares))
@@ -62,7 +62,7 @@ def _cond(op: Cond, node: Node, upstreams: ByPosition, wanted: Sequence[int], gr
     return dict(zip(wanted, backward.outputs[1:], strict=False))
 
 
-def _loop(op: Loop, node: Node, upstreams: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
+def _loop(op: Loop, node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
     """Its state is the gradient of the forward state, and a running sum for each captured value."""
     if op.row_count(node.inputs) is None:
         raise TraceError(
@@ -70,10 +70,10 @@ def _loop(op: Loop, node: Node, upstreams: ByPosition, wanted: Sequence[int], gr
         )
     body = op.body
     _, state, sequences, captured = op.split(range(len(node.inputs)))
-    reached = frozenset[int]().union(*(op.sources[n] for n in upstreams))
+    reached = frozenset[int]().union(*(op.sources[n] for n in cotangents))
     carried = [n for n in state if n in reached and not op.sources[n].isdisjoint(wanted)]
     sliced, summed = ([n for n in part if n in wanted] for part in (sequences, captured))
-    fed = [n for n in upstreams if n in op.stacked]
+    fed = [n for n in cotangents if n in op.stacked]
 
     with tracing() as trace:
         carries, sums = ([placeholder(body.inputs[n].spec) for n in part] for part in (carried, summed))
@@ -91,21 +91,21 @@ def _loop(op: Loop, node: Node, upstreams: ByPosition, wanted: Sequence[int], gr
     fixed = {value: fixed[value] for value in sketch.captured if value in fixed}
     counts = len(carried) + len(summed), len(fed) + len(histories), op.row_count(node.inputs)
     backward = Loop(sketch.closed([*histories, *fixed]), None, *counts, reverse=not op.reverse)
-    first = [upstreams[n] if n in upstreams else zeros_for(node.inputs[n]) for n in carried]
+    first = [cotangents[n] if n in cotangents else zeros_for(node.inputs[n]) for n in carried]
     first += [zeros_for(node.inputs[n]) for n in summed]
     turns = node.outputs[0] if op.test else node.inputs[0]
-    inputs = [turns, *first, *map(upstreams.__getitem__, fed), *histories.values(), *fixed.values()]
+    inputs = [turns, *first, *map(cotangents.__getitem__, fed), *histories.values(), *fixed.values()]
     return dict(zip(positions, Node(backward, inputs).outputs[1:], strict=False))
 
 
-def _chain(op: Chain, node: Node, upstreams: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
+def _chain(op: Chain, node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
     """By `grad=` if there is one, and else that of the fallback, whichever link runs forward."""
     if op.fallback and "grad" not in op.function.links:
         inputs = list(map(distinct, node.inputs))
         effects = trace.effects if (trace := TRACE.get()) else []
         count, outputs = len(effects), op.fallback(*inputs)
         del effects[count:]  # the forward node has had them
-        shares = gradients([outputs[n] for n in upstreams], list(upstreams.values()), [inputs[n] for n in wanted])
+        shares = gradients([outputs[n] for n in cotangents], list(cotangents.values()), [inputs[n] for n in wanted])
         return dict(zip(wanted, shares, strict=True))
-    every = [upstreams[n] if n in upstreams else zeros_for(value) for n, value in enumerate(node.outputs)]
+    every = [cotangents[n] if n in cotangents else zeros_for(value) for n, value in enumerate(node.outputs)]
     return {n: share for n, share in enumerate(by_grad(op.function, op.signature, node, every)) if share is not None}

@@ -6,7 +6,9 @@ import numpy as np
 
 from nnjit.exporting.builder import Builder, Tensor, where
 from nnjit.exporting.rules import rule
-from nnjit.ops import conv, dense, norm, pool, probability, product, sparse
+from nnjit.ops import conv, dense, norm, pool, product, sparse
+from nnjit.ops.layer_norm import LayerNorm
+from nnjit.ops.softmax import Softmax
 from nnjit.ops.window import Window
 
 
@@ -63,8 +65,8 @@ def _(builder: Builder, op: pool.AvgPool2d, x: Tensor) -> Tensor:
     return _slid("AveragePool", op.window, x, count_include_pad=1)
 
 
-@rule(probability.Softmax)
-def _(builder: Builder, op: probability.Softmax, x: Tensor) -> Tensor:
+@rule(Softmax)
+def _(builder: Builder, op: Softmax, x: Tensor) -> Tensor:
     return builder.add("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
 
 
@@ -85,8 +87,8 @@ def _(builder: Builder, op: norm.BatchNorm, x: Tensor, *vectors: Tensor) -> Tens
     return (x - center - offset) * (weight / np.sqrt(variance + op.eps)) + bias
 
 
-@rule(norm.LayerNorm)
-def _(builder: Builder, op: norm.LayerNorm, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+@rule(LayerNorm)
+def _(builder: Builder, op: LayerNorm, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if x.dtype == np.float32:
         return builder.add("LayerNormalization", x, weight, bias, epsilon=op.eps)
     distance = x - builder.add("ReduceMean", x, [-1])

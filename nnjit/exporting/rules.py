@@ -9,6 +9,7 @@ from nnjit.exporting.builder import Body, Builder, Tensor
 from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Value, Variable, scope
 from nnjit.ops import conv, dense, host, index, norm, pool, slices, sparse
 from nnjit.ops.control import Cond, Loop
+from nnjit.ops.layer_norm import LayerNormInputGradient
 
 Rule: TypeAlias = Callable[..., Any]
 """`rule(builder, op, *inputs)` gives a tensor, or a list of them for an op with several outputs."""
@@ -30,7 +31,7 @@ REFUSALS: dict[type[Op], str] = {
             index.TakeGradient,
             norm.BatchNormInputGradient,
             norm.BatchNormWeightGradients,
-            norm.LayerNormInputGradient,
+            LayerNormInputGradient,
             pool.AvgPool2dGradient,
             pool.MaxPool2dGradient,
             slices.SliceGradient,

@@ -14,7 +14,7 @@ from nnjit.graph.spec import Batched, Spec
 
 
 @dataclass(frozen=True, eq=False)
-class Input(Op):
+class Input(Op, saved_as="op.input"):
     """An array that the caller passes to each run."""
 
     spec: Spec
@@ -24,7 +24,7 @@ class Input(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Op):
+class Constant(Op, saved_as="op.constant"):
     array: np.ndarray
 
     def infer(self) -> Spec:
@@ -32,7 +32,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Variable(Op):
+class Variable(Op, saved_as="op.variable"):
     """State that outlives a run: a weight, an optimizer's slot, a counter. Call it for its value.
 
     Its array is kept by an engine, outside every graph and plan.
@@ -47,7 +47,7 @@ class Variable(Op):
 
 
 @dataclass(frozen=True)
-class BatchRange(Op):
+class BatchRange(Op, saved_as="op.batch_range"):
     """0, 1, ... up to `multiple` times the batch size. Binding the batch makes it a constant."""
 
     multiple: int

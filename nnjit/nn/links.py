@@ -7,8 +7,8 @@ from nnjit.graph import Op, Value
 from nnjit.nn.modal import Dropping
 from nnjit.ops.activation import SIGMOID
 from nnjit.ops.elementwise import Map
-from nnjit.ops.probability import Softmax
 from nnjit.ops.shape import Transpose
+from nnjit.ops.softmax import Softmax
 
 RESCALING = {"input", "constant", "add", "subtract", "multiply", "divide", "negative"}
 

@@ -68,7 +68,7 @@ class Modal(Op):
 
 
 @dataclass(frozen=True)
-class Dropping(Modal):
+class Dropping(Modal, saved_as="op.dropout_layer"):
     """(x, *turns) -> x with a share `p` of it zeroed.
 
     The mask follows from the seed, the step, `stream`, and the turn of each loop around it alone.
@@ -88,7 +88,7 @@ class Dropping(Modal):
 
 
 @dataclass(frozen=True)
-class Normalizing(Modal):
+class Normalizing(Modal, saved_as="op.batch_norm_layer"):
     """(x, weight, bias, running mean, running variance) -> x, normalised channel by channel."""
 
     eps: float

@@ -70,15 +70,16 @@ from nnjit.ops.conv import conv1d, conv2d
 from nnjit.ops.creation import arange, astype, broadcast_to, ones_like, zeros_like
 from nnjit.ops.dense import linear
 from nnjit.ops.index import embedding, take
+from nnjit.ops.layer_norm import layer_norm
 from nnjit.ops.loss import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
-from nnjit.ops.norm import batch_norm, layer_norm
+from nnjit.ops.norm import batch_norm
 from nnjit.ops.pool import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from nnjit.ops.probability import log_softmax, softmax
 from nnjit.ops.product import matmul
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.sampling import dropout, random_normal, random_uniform
 from nnjit.ops.shape import expand_dims, flatten, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack
+from nnjit.ops.softmax import log_softmax, softmax
 from nnjit.ops.sparse import sparse_linear
 from nnjit.ops.statistics import all, any, std, var
 from nnjit.ops.subscript import take_along_axis

@@ -20,9 +20,9 @@ def require_shape(name: str, spec: Spec, expected: tuple[int, ...]) -> None:
         raise ShapeError(f"expected {name} of shape {expected}, but got {spec.shape}")
 
 
-def require_gradient(upstream: Spec, output: Spec) -> None:
-    if upstream != output:
-        raise ShapeError(f"expected the gradient of {output}, but got {upstream}")
+def require_gradient(cotangent: Spec, output: Spec) -> None:
+    if cotangent != output:
+        raise ShapeError(f"expected the gradient of {output}, but got {cotangent}")
 
 
 def require_axes(spec: Spec, *axes: int) -> None:

@@ -58,7 +58,7 @@ def sources_within(graph: Graph, of_inputs: Sequence[frozenset[int]]) -> dict[Va
 
 
 @dataclass(frozen=True, eq=False)
-class Cond(Control):
+class Cond(Control, saved_as="op.cond"):
     """(predicate, *captured) -> (predicate, *results, *values inside `if_true`, *values inside `if_false`)"""
 
     if_true: Graph
@@ -107,7 +107,7 @@ class Cond(Control):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Control):
+class Loop(Control, saved_as="op.loop"):
     """(limit, *state, *sequences, *captured) -> (turns taken, *state, *stacks)
 
     Its graphs take (turn, *state, *a row of each sequence, *captured). `body` gives the new state, and then a row of

@@ -33,7 +33,7 @@ class Convolution(Op):
 
 
 @dataclass(frozen=True)
-class Conv2d(Convolution):
+class Conv2d(Convolution, saved_as="op.conv2d"):
     """(x, weight[, bias]) -> y"""
 
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
@@ -56,49 +56,49 @@ class Conv2d(Convolution):
         )
         return np.reshape(y, (len(x), len(weight), *self.window.output)) + np.reshape(bias, (-1, 1, 1))
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         x, weight, *bias = node.inputs
-        bias_gradient = [reduce.sum(upstream, (0, 2, 3)) for _ in bias]
-        weight_gradient = Conv2dWeightGradient(self.window, self.groups)(upstream, x)
-        return [Conv2dInputGradient(self.window, self.groups)(upstream, weight), weight_gradient, *bias_gradient]
+        bias_gradient = [reduce.sum(cotangent, (0, 2, 3)) for _ in bias]
+        weight_gradient = Conv2dWeightGradient(self.window, self.groups)(cotangent, x)
+        return [Conv2dInputGradient(self.window, self.groups)(cotangent, weight), weight_gradient, *bias_gradient]
 
 
 @dataclass(frozen=True)
 class Conv2dInputGradient(Convolution):
-    """(upstream, weight) -> the gradient of x"""
+    """(cotangent, weight) -> the gradient of x"""
 
-    def infer(self, upstream: Spec, weight: Spec) -> Spec:
-        if upstream.ndim != 4 or weight.ndim != 4:
-            raise ShapeError(f"expected a gradient and a weight of 4 axes, but got {upstream} and {weight}")
-        x = upstream.with_shape((upstream.shape[0], weight.shape[1] * self.groups, *self.window.image))
-        require_gradient(upstream, Conv2d(self.window, self.groups).infer(x, weight))
+    def infer(self, cotangent: Spec, weight: Spec) -> Spec:
+        if cotangent.ndim != 4 or weight.ndim != 4:
+            raise ShapeError(f"expected a gradient and a weight of 4 axes, but got {cotangent} and {weight}")
+        x = cotangent.with_shape((cotangent.shape[0], weight.shape[1] * self.groups, *self.window.image))
+        require_gradient(cotangent, Conv2d(self.window, self.groups).infer(x, weight))
         return x
 
-    def reference(self, upstream: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        padded = np.zeros((len(upstream), weight.shape[1] * self.groups, *self.window.padded))
-        gradient, upstream, filters = (self._grouped(padded, 1), self._grouped(upstream, 1), self._grouped(weight, 0))
+    def reference(self, cotangent: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        padded = np.zeros((len(cotangent), weight.shape[1] * self.groups, *self.window.padded))
+        gradient, cotangent, filters = (self._grouped(padded, 1), self._grouped(cotangent, 1), self._grouped(weight, 0))
         for tap, cells in self.window.taps():
-            gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", upstream, filters[..., *tap])
+            gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", cotangent, filters[..., *tap])
         return padded[..., *self.window.interior]
 
 
 @dataclass(frozen=True)
 class Conv2dWeightGradient(Convolution):
-    """(upstream, x) -> the gradient of the weight"""
+    """(cotangent, x) -> the gradient of the weight"""
 
-    def infer(self, upstream: Spec, x: Spec) -> Spec:
-        if upstream.ndim != 4 or x.ndim != 4:
-            raise ShapeError(f"expected a gradient and images of 4 axes, but got {upstream} and {x}")
-        weight = x.with_shape((upstream.shape[1], x.shape[1] // max(self.groups, 1), *self.window.size))
-        require_gradient(upstream, Conv2d(self.window, self.groups).infer(x, weight))
+    def infer(self, cotangent: Spec, x: Spec) -> Spec:
+        if cotangent.ndim != 4 or x.ndim != 4:
+            raise ShapeError(f"expected a gradient and images of 4 axes, but got {cotangent} and {x}")
+        weight = x.with_shape((cotangent.shape[1], x.shape[1] // max(self.groups, 1), *self.window.size))
+        require_gradient(cotangent, Conv2d(self.window, self.groups).infer(x, weight))
         return weight
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray) -> np.ndarray:
-        weight = np.zeros((upstream.shape[1], x.shape[1] // self.groups, *self.window.size))
-        gradient, upstream = self._grouped(weight, 0), self._grouped(upstream, 1)
+    def reference(self, cotangent: np.ndarray, x: np.ndarray) -> np.ndarray:
+        weight = np.zeros((cotangent.shape[1], x.shape[1] // self.groups, *self.window.size))
+        gradient, cotangent = self._grouped(weight, 0), self._grouped(cotangent, 1)
         padded = self._grouped(self.window.pad(x), 1)
         for tap, cells in self.window.taps():
-            gradient[..., *tap] = np.einsum("ngfhw,ngchw->gfc", upstream, padded[..., *cells])
+            gradient[..., *tap] = np.einsum("ngfhw,ngchw->gfc", cotangent, padded[..., *cells])
         return weight
 
 

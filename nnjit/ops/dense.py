@@ -12,7 +12,7 @@ from nnjit.ops.reduce import sum_to
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Op, saved_as="op.linear"):
     """(x, weight[, bias]) -> x @ weight.T + bias"""
 
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
@@ -28,45 +28,45 @@ class Linear(Op):
     def reference(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | float = 0) -> np.ndarray:
         return x @ weight.T + bias
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         x, weight, *bias = node.inputs
-        bias_gradient = [sum_to(upstream, value.shape) for value in bias]
-        weight_gradient = LinearWeightGradient()(upstream, x)
-        return [LinearInputGradient()(upstream, weight), weight_gradient, *bias_gradient]
+        bias_gradient = [sum_to(cotangent, value.shape) for value in bias]
+        weight_gradient = LinearWeightGradient()(cotangent, x)
+        return [LinearInputGradient()(cotangent, weight), weight_gradient, *bias_gradient]
 
 
 @dataclass(frozen=True)
 class LinearInputGradient(Op):
-    """(upstream, weight) -> upstream @ weight"""
+    """(cotangent, weight) -> cotangent @ weight"""
 
-    def infer(self, upstream: Spec, weight: Spec) -> Spec:
-        x = upstream.with_shape((*upstream.shape[:-1], *weight.shape[-1:]))
-        require_gradient(upstream, Linear().infer(x, weight))
+    def infer(self, cotangent: Spec, weight: Spec) -> Spec:
+        x = cotangent.with_shape((*cotangent.shape[:-1], *weight.shape[-1:]))
+        require_gradient(cotangent, Linear().infer(x, weight))
         return x
 
-    def reference(self, upstream: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return upstream @ weight
+    def reference(self, cotangent: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return cotangent @ weight
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         first, weight = node.inputs
-        return [Linear()(upstream, weight), LinearWeightGradient()(first, upstream)]
+        return [Linear()(cotangent, weight), LinearWeightGradient()(first, cotangent)]
 
 
 @dataclass(frozen=True)
 class LinearWeightGradient(Op):
-    """(upstream, x) -> upstream.T @ x"""
+    """(cotangent, x) -> cotangent.T @ x"""
 
-    def infer(self, upstream: Spec, x: Spec) -> Spec:
-        weight = x.with_shape((*upstream.shape[-1:], *x.shape[-1:]))
-        require_gradient(upstream, Linear().infer(x, weight))
+    def infer(self, cotangent: Spec, x: Spec) -> Spec:
+        weight = x.with_shape((*cotangent.shape[-1:], *x.shape[-1:]))
+        require_gradient(cotangent, Linear().infer(x, weight))
         return weight
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return upstream.reshape(-1, upstream.shape[-1]).T @ x.reshape(-1, x.shape[-1])
+    def reference(self, cotangent: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return cotangent.reshape(-1, cotangent.shape[-1]).T @ x.reshape(-1, x.shape[-1])
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         first, x = node.inputs
-        return [Linear()(x, upstream), LinearInputGradient()(first, upstream)]
+        return [Linear()(x, cotangent), LinearInputGradient()(first, cotangent)]
 
 
 @array_function("x", "weight", "bias")

@@ -22,7 +22,7 @@ def _widest(dtype: np.dtype) -> np.dtype:
 
 
 @dataclass(frozen=True)
-class Map(Op):
+class Map(Op, saved_as="op.map"):
     """`formula` of the operands, which broadcast as in NumPy and are converted to `dtype` first."""
 
     formula: Formula

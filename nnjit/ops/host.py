@@ -75,7 +75,7 @@ class WrongResult(ShapeError):
 
 
 @dataclass(frozen=True)
-class HostCall(Op):
+class HostCall(Op, saved_as="op.host_call"):
     """(*arguments) -> (*results), by one link of an opaque function.
 
     So that it has an input and an output, a function without arguments is given a spare one that it never sees, and
@@ -115,8 +115,8 @@ class HostCall(Op):
         self.call(inputs[: len(self.signature.arguments)], results)
         return tuple(results) or (np.empty(0, bool),)
 
-    def gradient(self, node: Node, upstream: Any) -> Sequence[Value | None]:
-        return by_grad(self.function, self.signature, node, upstream if isinstance(upstream, tuple) else [upstream])
+    def gradient(self, node: Node, cotangent: Any) -> Sequence[Value | None]:
+        return by_grad(self.function, self.signature, node, cotangent if isinstance(cotangent, tuple) else [cotangent])
 
     def call(self, arguments: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> None:
         """Call it from Python, on copies that it may keep or change, and store what it returns."""
@@ -163,16 +163,16 @@ class HostCall(Op):
         return f"{'the result' if self.signature.is_bare else f'result {position}'} of {self.name}"
 
 
-def by_grad(function: Opaque, signature: Signature, node: Node, upstreams: Sequence[Value]) -> list[Value | None]:
+def by_grad(function: Opaque, signature: Signature, node: Node, cotangents: Sequence[Value]) -> list[Value | None]:
     if "grad" not in function.links or getattr(node.op, "link", None) == "grad":
         raise TraceError(f"There is no gradient for {node}. Give `lift` or `foreign` one with `grad=`.")
     arguments = node.inputs[: len(signature.arguments)]
-    shares = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *upstreams]).outputs
+    shares = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *cotangents]).outputs
     return [*shares, *[None] * (len(node.inputs) - len(arguments))]
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Control):
+class Chain(Control, saved_as="op.chain"):
     """(*arguments, *captured) -> (*results), by the function's link for the device, or else by `fallback`."""
 
     function: Opaque

@@ -42,7 +42,7 @@ class Lookup(Op):
 
 
 @dataclass(frozen=True)
-class Take(Lookup):
+class Take(Lookup, saved_as="op.take"):
     """(table, indices) -> the table with `axis` replaced by the slices at `indices`, or by `missing` values."""
 
     axis: int
@@ -61,32 +61,32 @@ class Take(Lookup):
         extended = np.insert(table, table.shape[self.axis], missing(table.dtype), self.axis)
         return extended.take(_rows(indices, table.shape[self.axis], self.wraps), self.axis)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         table, indices = node.inputs
-        return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(upstream, indices), None]
+        return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(cotangent, indices), None]
 
 
 @dataclass(frozen=True)
 class TakeGradient(Op):
-    """(upstream, indices) -> the gradient of a table with `length` slices. Each adds up its terms in their order."""
+    """(cotangent, indices) -> the gradient of a table with `length` slices. Each adds up its terms in their order."""
 
     axis: int
     wraps: bool
     length: int
 
-    def infer(self, upstream: Spec, indices: Spec) -> Spec:
-        require_floats(upstream)
+    def infer(self, cotangent: Spec, indices: Spec) -> Spec:
+        require_floats(cotangent)
         _require_indices(indices)
         end = self.axis + indices.ndim
-        if not 0 <= self.axis <= upstream.ndim or upstream.shape[self.axis : end] != indices.shape or self.length < 0:
-            raise ShapeError(f"{upstream} is no result of taking {indices} from {self.length} along axis {self.axis}")
-        return upstream.with_shape((*upstream.shape[: self.axis], self.length, *upstream.shape[end:]))
+        if not 0 <= self.axis <= cotangent.ndim or cotangent.shape[self.axis : end] != indices.shape or self.length < 0:
+            raise ShapeError(f"{cotangent} is no result of taking {indices} from {self.length} along axis {self.axis}")
+        return cotangent.with_shape((*cotangent.shape[: self.axis], self.length, *cotangent.shape[end:]))
 
-    def reference(self, upstream: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        before, after = upstream.shape[: self.axis], upstream.shape[self.axis + indices.ndim :]
+    def reference(self, cotangent: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        before, after = cotangent.shape[: self.axis], cotangent.shape[self.axis + indices.ndim :]
         extended = np.zeros((*before, self.length + 1, *after))
         places: Any = (*[slice(None)] * self.axis, _rows(indices, self.length, self.wraps))
-        np.add.at(extended, places, upstream)
+        np.add.at(extended, places, cotangent)
         return extended.take(np.arange(self.length), self.axis)
 
 

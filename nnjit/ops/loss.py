@@ -11,8 +11,8 @@ from nnjit.graph import Constant, Value, constant
 from nnjit.ops import reduce
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import cast, elementwise
-from nnjit.ops.probability import log_softmax
 from nnjit.ops.shape import reshape
+from nnjit.ops.softmax import log_softmax
 
 SMALLEST_PROBABILITY = 1e-37  # keeps a logarithm and its derivative finite in float32
 

@@ -1,6 +1,6 @@
-"""Batch and layer normalisation.
+"""Batch normalisation.
 
-Both keep a mean in two parts: a `center`, and the small `offset` that rounding left out
+It keeps a mean in two parts: a `center`, and the small `offset` that rounding left out
 of it. `x - center - offset` is then exact even where the values differ only in their last digits.
 """
 
@@ -15,6 +15,7 @@ from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.collective import Shard
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
+from nnjit.ops.layer_norm import layer_norm as layer_norm  # pickles of release 1 look for it here
 from nnjit.ops.plumbing import Unchanged
 from nnjit.options import non_negative
 
@@ -39,7 +40,7 @@ def _total(rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Spread(Op):
+class Spread(Op, saved_as="op.spread"):
     """(x, center) -> (offset, variance) of each channel, where `center` is near the mean and `offset` is the rest."""
 
     def infer(self, x: Spec, center: Spec) -> tuple[Spec, Spec]:
@@ -73,7 +74,7 @@ class Normalization(Op):
 
 
 @dataclass(frozen=True)
-class BatchNorm(Normalization):
+class BatchNorm(Normalization, saved_as="op.batch_norm"):
     """(x, center, offset, variance, weight, bias) -> (x - center - offset) * weight / sqrt(variance + eps) + bias"""
 
     def infer(self, x: Spec, center: Spec, offset: Spec, variance: Spec, weight: Spec, bias: Spec) -> Spec:
@@ -84,22 +85,22 @@ class BatchNorm(Normalization):
         center, offset, variance, weight, bias = vectors
         return np.moveaxis((_rows(x) - center - offset) * (weight / self._std(variance)) + bias, -1, 1)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         x, center, offset, variance, weight, _ = node.inputs
-        dweight, dbias = BatchNormWeightGradients(self.eps)(upstream, x, center, offset, variance)
+        dweight, dbias = BatchNormWeightGradients(self.eps)(cotangent, x, center, offset, variance)
         spread = variance.node
         if isinstance(spread.op, Pooled):
             # The op divides by the rows that it sees, so it is given their share of the whole batch's sums.
             share = constant(spread.op.shard.share, x.dtype)
             sums = [total * share for total in spread.op.shard.summed(dweight, dbias)]
-            dx = BatchNormInputGradient(self.eps)(upstream, x, center, offset, variance, weight, *sums)
+            dx = BatchNormInputGradient(self.eps)(cotangent, x, center, offset, variance, weight, *sums)
             return [dx, None, None, None, dweight, dbias]
         if isinstance(spread.op, Spread) and offset.node is spread and set(spread.inputs) == {x, center}:
             # The statistics are those of x itself, so one pass gives its whole gradient, their share included.
-            dx = BatchNormInputGradient(self.eps)(upstream, x, center, offset, variance, weight, dweight, dbias)
+            dx = BatchNormInputGradient(self.eps)(cotangent, x, center, offset, variance, weight, dweight, dbias)
             return [dx, None, None, None, dweight, dbias]
         zeros = constant(np.zeros(center.shape), x.dtype)
-        dx = self(upstream, zeros, zeros, variance, weight, zeros)
+        dx = self(cotangent, zeros, zeros, variance, weight, zeros)
         padded = variance + constant(self.eps, x.dtype)
         dmean = elementwise(lambda g, w, v: -g * w / np.sqrt(v), dbias, weight, padded, name="mean gradient")
         dvariance = elementwise(lambda g, w, v: -0.5 * g * w / v, dweight, weight, padded, name="variance gradient")
@@ -108,97 +109,44 @@ class BatchNorm(Normalization):
 
 @dataclass(frozen=True)
 class BatchNormWeightGradients(Normalization):
-    """(upstream, x, center, offset, variance) -> the gradients of the weight and the bias"""
+    """(cotangent, x, center, offset, variance) -> the gradients of the weight and the bias"""
 
-    def infer(self, upstream: Spec, x: Spec, center: Spec, offset: Spec, variance: Spec) -> tuple[Spec, Spec]:
-        require_gradient(upstream, x)
+    def infer(self, cotangent: Spec, x: Spec, center: Spec, offset: Spec, variance: Spec) -> tuple[Spec, Spec]:
+        require_gradient(cotangent, x)
         vector = _per_channel(x, mean=center, offset=offset, variance=variance)
         return vector, vector
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def reference(self, cotangent: np.ndarray, x: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         center, offset, variance = vectors
-        return _total(_rows(upstream) * (_rows(x) - center - offset)) / self._std(variance), _total(_rows(upstream))
+        return _total(_rows(cotangent) * (_rows(x) - center - offset)) / self._std(variance), _total(_rows(cotangent))
 
 
 @dataclass(frozen=True)
 class BatchNormInputGradient(Normalization):
-    """(upstream, x, center, offset, variance, weight, dweight, dbias) -> the gradient of x, in training"""
+    """(cotangent, x, center, offset, variance, weight, dweight, dbias) -> the gradient of x, in training"""
 
-    def infer(self, upstream: Spec, x: Spec, *vectors: Spec) -> Spec:
-        require_gradient(upstream, x)
+    def infer(self, cotangent: Spec, x: Spec, *vectors: Spec) -> Spec:
+        require_gradient(cotangent, x)
         center, offset, variance, weight, dweight, dbias = vectors
         _per_channel(x, mean=center, offset=offset, variance=variance)
         _per_channel(x, weight=weight, weight_gradient=dweight, bias_gradient=dbias)
         return x
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
+    def reference(self, cotangent: np.ndarray, x: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
         center, offset, variance, weight, dweight, dbias = vectors
         std, count = self._std(variance), x.size // max(len(center), 1)
         explained = (_rows(x) - center - offset) * (dweight / (std * count)) + dbias / count
-        return np.moveaxis((_rows(upstream) - explained) * (weight / std), -1, 1)
+        return np.moveaxis((_rows(cotangent) - explained) * (weight / std), -1, 1)
 
 
-def _per_feature(x: Spec, **vectors: Spec) -> Spec:
-    """Check that each vector has an element for each along the last axis of `x`."""
-    if not x.shape or isinstance(x.shape[-1], Batched):
-        raise ShapeError(f"expected an input of shape (..., features), but got {x.shape}")
-    require_floats(x, *vectors.values())
-    for name, vector in vectors.items():
-        require_shape(f"for {x.shape} a {name}", vector, x.shape[-1:])
-    return x
-
-
-@dataclass(frozen=True)
-class RowNormalization(Normalization):
-    def _standardized(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row with a mean of 0 and a variance near 1, and what it was divided by."""
-        distance = x - _row_mean(x)
-        distance -= _row_mean(distance)
-        std = self._std(_row_mean(distance**2))
-        return distance / std, std
-
-
-def _row_mean(x: np.ndarray) -> np.ndarray:
-    return x.sum(-1, keepdims=True) / x.shape[-1]
-
-
-@dataclass(frozen=True)
-class LayerNorm(RowNormalization):
-    """(x, weight, bias) -> y"""
-
-    def infer(self, x: Spec, weight: Spec, bias: Spec) -> Spec:
-        return _per_feature(x, weight=weight, bias=bias)
-
-    def reference(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return self._standardized(x)[0] * weight + bias
-
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        x, weight, bias = node.inputs
-        dweight = reduce.sum_to(layer_norm(x, eps=self.eps) * upstream, weight.shape)
-        return [LayerNormInputGradient(self.eps)(upstream, x, weight), dweight, reduce.sum_to(upstream, bias.shape)]
-
-
-@dataclass(frozen=True)
-class LayerNormInputGradient(RowNormalization):
-    """(upstream, x, weight) -> the gradient of x"""
-
-    def infer(self, upstream: Spec, x: Spec, weight: Spec) -> Spec:
-        require_gradient(upstream, x)
-        return _per_feature(x, weight=weight)
-
-    def reference(self, upstream: np.ndarray, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        (normal, std), shares = self._standardized(x), upstream * weight
-        return (shares - _row_mean(shares) - normal * _row_mean(shares * normal)) / std
-
-
-def _filled(x: Value, axis: int, number: float) -> Value:
-    """A vector of `number` as long as that axis. If there is no such axis, the op will say so."""
-    lengths = [length for length in x.shape[axis:][:1] if not isinstance(length, Batched)]
+def _filled(x: Value, number: float) -> Value:
+    """A vector that holds `number` for each channel. If `x` has no channel axis, the op's shape rule refuses it."""
+    lengths = [length for length in x.shape[1:2] if not isinstance(length, Batched)]
     return constant(np.full(lengths, number), x.dtype)
 
 
 def _batch_norm(x: Value, statistics: list[Value], weight: Value | None, bias: Value | None, eps: float) -> Value:
-    weight, bias = _filled(x, 1, 1) if weight is None else weight, _filled(x, 1, 0) if bias is None else bias
+    weight, bias = _filled(x, 1) if weight is None else weight, _filled(x, 0) if bias is None else bias
     return BatchNorm(non_negative("eps", eps))(x, *statistics, weight, bias)
 
 
@@ -213,7 +161,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Value:
     """(x - running_mean) / sqrt(running_var + eps) * weight + bias, for `x` of shape (batch, channels, ...)."""
-    return _batch_norm(x, [running_mean, _filled(x, 1, 0), running_var], weight, bias, eps)
+    return _batch_norm(x, [running_mean, _filled(x, 0), running_var], weight, bias, eps)
 
 
 def batch_norm_training(
@@ -241,11 +189,3 @@ def _pooled(shard: Shard, *own: Value) -> tuple[Value, Value, Value]:
     offset = reduce.sum(shares * offsets, 0)
     spreads = elementwise(lambda v, o, mean: v + (o - mean) ** 2, variances, offsets, offset, name="pool")
     return center, offset, Pooled(shard)(reduce.sum(shares * spreads, 0))
-
-
-@array_function("x", "weight", "bias")
-def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None, *, eps: float = 1e-5) -> Value:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, with the mean and biased variance of the last axis."""
-    weight = _filled(x, -1, 1) if weight is None else weight
-    bias = _filled(x, -1, 0) if bias is None else bias
-    return LayerNorm(non_negative("eps", eps))(x, weight, bias)

@@ -31,7 +31,7 @@ class Pooling(Op):
 
 
 @dataclass(frozen=True)
-class MaxPool2d(Pooling):
+class MaxPool2d(Pooling, saved_as="op.max_pool2d"):
     """x -> the largest cell of each window, or NaN if it holds one."""
 
     def infer(self, x: Spec) -> Spec:
@@ -41,32 +41,32 @@ class MaxPool2d(Pooling):
         padded = self.window.pad(x, -np.inf)
         return np.max([padded[..., *cells] for _, cells in self.window.taps()], axis=0)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [MaxPool2dGradient(self.window)(upstream, *node.inputs)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [MaxPool2dGradient(self.window)(cotangent, *node.inputs)]
 
 
 @dataclass(frozen=True)
 class MaxPool2dGradient(Pooling):
-    """(upstream, x) -> the gradient of x. A window's goes to its first NaN or maximum, never to padding."""
+    """(cotangent, x) -> the gradient of x. A window's goes to its first NaN or maximum, never to padding."""
 
-    def infer(self, upstream: Spec, x: Spec) -> Spec:
-        require_gradient(upstream, self._pooled(x))
+    def infer(self, cotangent: Spec, x: Spec) -> Spec:
+        require_gradient(cotangent, self._pooled(x))
         return x
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray) -> np.ndarray:
+    def reference(self, cotangent: np.ndarray, x: np.ndarray) -> np.ndarray:
         largest = MaxPool2d(self.window).reference(x)
         padded, inside = self.window.pad(x), self.window.pad(np.ones(self.window.image, bool))
         gradient, unclaimed = np.zeros_like(padded), np.ones(largest.shape, bool)
         for _, cells in self.window.taps():
             cell = padded[..., *cells]
             wins = unclaimed & inside[cells] & ((cell == largest) | np.isnan(cell))
-            gradient[..., *cells] += np.where(wins, upstream, 0)
+            gradient[..., *cells] += np.where(wins, cotangent, 0)
             unclaimed &= ~wins
         return gradient[..., *self.window.interior]
 
 
 @dataclass(frozen=True)
-class AvgPool2d(Pooling):
+class AvgPool2d(Pooling, saved_as="op.avg_pool2d"):
     """x -> the mean of each window, in which padding counts as zeros."""
 
     def infer(self, x: Spec) -> Spec:
@@ -76,23 +76,23 @@ class AvgPool2d(Pooling):
         padded = self.window.pad(x)
         return np.mean([padded[..., *cells] for _, cells in self.window.taps()], axis=0)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [AvgPool2dGradient(self.window)(upstream)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [AvgPool2dGradient(self.window)(cotangent)]
 
 
 @dataclass(frozen=True)
 class AvgPool2dGradient(Pooling):
-    """upstream -> the gradient of x"""
+    """cotangent -> the gradient of x"""
 
-    def infer(self, upstream: Spec) -> Spec:
-        x = upstream.with_shape((*upstream.shape[:2], *self.window.image))
-        require_gradient(upstream, self._pooled(x))
+    def infer(self, cotangent: Spec) -> Spec:
+        x = cotangent.with_shape((*cotangent.shape[:2], *self.window.image))
+        require_gradient(cotangent, self._pooled(x))
         return x
 
-    def reference(self, upstream: np.ndarray) -> np.ndarray:
-        gradient = np.zeros((*upstream.shape[:2], *self.window.padded))
+    def reference(self, cotangent: np.ndarray) -> np.ndarray:
+        gradient = np.zeros((*cotangent.shape[:2], *self.window.padded))
         for _, cells in self.window.taps():
-            gradient[..., *cells] += upstream
+            gradient[..., *cells] += cotangent
         return gradient[..., *self.window.interior] / math.prod(self.window.size)
 
 

@@ -1,52 +1,5 @@
-"""Softmax and its logarithm."""
+"""The module in which pickles of release 1 look for what `softmax.py` defines."""
 
-from dataclasses import dataclass
+from nnjit.ops.softmax import Softmax, log_softmax, softmax
 
-import numpy as np
-
-from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value
-from nnjit.ops import reduce
-from nnjit.ops.checks import normal_axis, require_axes, require_floats
-from nnjit.ops.dispatch import array_function
-from nnjit.ops.elementwise import elementwise
-
-
-@dataclass(frozen=True)
-class Softmax(Op):
-    axis: int
-    log: bool
-
-    @property
-    def name(self) -> str:
-        return "log softmax" if self.log else "softmax"
-
-    def infer(self, x: Spec) -> Spec:
-        require_floats(x)
-        require_axes(x, self.axis)
-        if x.shape[self.axis] == 0:
-            raise ShapeError(f"axis {self.axis} of shape {x.shape} is empty")
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        shifted = x - x.max(self.axis, keepdims=True)
-        total = np.exp(shifted).sum(self.axis, keepdims=True)
-        return shifted - np.log(total) if self.log else np.exp(shifted) / total
-
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        y = node.output
-        total = reduce.sum(upstream if self.log else upstream * y, self.axis, keepdims=True)
-        rule = (lambda g, y, total: g - np.exp(y) * total) if self.log else (lambda g, y, total: y * (g - total))
-        return [elementwise(rule, upstream, y, total, name=f"{self.name} gradient")]
-
-
-@array_function("x")
-def softmax(x: Value, axis: int = -1) -> Value:
-    """exp(x) / sum(exp(x)) along `axis`. A logit of -inf gets probability 0."""
-    return Softmax(normal_axis(axis, x.ndim), log=False)(x)
-
-
-@array_function("x")
-def log_softmax(x: Value, axis: int = -1) -> Value:
-    """x - log(sum(exp(x))) along `axis`, without overflow."""
-    return Softmax(normal_axis(axis, x.ndim), log=True)(x)
+__all__ = ["Softmax", "log_softmax", "softmax"]

@@ -16,7 +16,7 @@ from nnjit.ops.shape import expand_dims, squeeze, swapaxes
 
 
 @dataclass(frozen=True)
-class Matmul(Op):
+class Matmul(Op, saved_as="op.matmul"):
     """(a, b) -> a @ b, for stacks of matrices whose leading axes broadcast"""
 
     def infer(self, a: Spec, b: Spec) -> Spec:
@@ -28,9 +28,9 @@ class Matmul(Op):
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a @ b
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         a, b = node.inputs
-        da, db = self(upstream, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), upstream)
+        da, db = self(cotangent, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), cotangent)
         return [reduce.sum_to(da, a.shape), reduce.sum_to(db, b.shape)]
 
 

@@ -79,7 +79,7 @@ class Draw(Op):
 
 
 @dataclass(frozen=True)
-class Dropout(Draw):
+class Dropout(Draw, saved_as="op.dropout"):
     """(x, seed, counter) -> x / (1 - p), with each element multiplied by zero instead with probability p."""
 
     p: float
@@ -101,12 +101,12 @@ class Dropout(Draw):
     def reference(self, x: np.ndarray, seed: np.ndarray, counter: np.ndarray) -> np.ndarray:
         return x * np.where(self._integers(x.shape, seed, counter, DROPOUT_BITS) < self.threshold, 0, self.scale)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
-        return [self(upstream, *node.inputs[1:]), None, None]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        return [self(cotangent, *node.inputs[1:]), None, None]
 
 
 @dataclass(frozen=True)
-class Uniform(Draw):
+class Uniform(Draw, saved_as="op.uniform"):
     """(x, seed, counter) -> multiples of 2**-bits in [0, 1). It takes only its shape and dtype from x."""
 
     bits: int
@@ -120,7 +120,7 @@ class Uniform(Draw):
     def reference(self, x: np.ndarray, seed: np.ndarray, counter: np.ndarray) -> np.ndarray:
         return self._integers(x.shape, seed, counter, self.bits) * 2.0**-self.bits
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         return [None, None, None]
 
 

@@ -19,7 +19,7 @@ Kind = Literal["sum", "mean", "max", "min", "argmax"]
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(Op, saved_as="op.reduce"):
     """Combine the elements along `axes`. "argmax" takes one axis, and gives the first NaN or maximum."""
 
     kind: Kind
@@ -48,19 +48,19 @@ class Reduce(Op):
         least, most = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
         return dtype.type({"sum": 0, "max": least, "min": most}[self.kind])
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         [x] = node.inputs
         if self.kind in ("max", "min"):  # elements that tie share the gradient evenly
             winners = (x == _with_unit_axes(node.output, x, self.axes)).astype(x.dtype)
-            return [winners * _with_unit_axes(upstream / sum(winners, self.axes), x, self.axes)]
+            return [winners * _with_unit_axes(cotangent / sum(winners, self.axes), x, self.axes)]
         if self.kind == "mean":
             # A value, not a literal: a count of 1 would simplify to another formula, and so compile anew.
-            upstream = upstream / constant(math.prod(x.shape[axis] for axis in self.axes), x.dtype)
-        return [broadcast_to(_with_unit_axes(upstream, x, self.axes), x.shape)]
+            cotangent = cotangent / constant(math.prod(x.shape[axis] for axis in self.axes), x.dtype)
+        return [broadcast_to(_with_unit_axes(cotangent, x, self.axes), x.shape)]
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Op, saved_as="op.broadcast"):
     shape: tuple[int, ...]
 
     def infer(self, x: Spec) -> Spec:
@@ -72,8 +72,8 @@ class Broadcast(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, self.shape)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [sum_to(upstream, node.inputs[0].shape)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [sum_to(cotangent, node.inputs[0].shape)]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from nnjit.options import whole_length
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Op, saved_as="op.reshape"):
     shape: tuple[int, ...]  # the batch, if there is one, is in the -1
     is_view = True
 
@@ -36,12 +36,12 @@ class Reshape(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(self.shape)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [reshape(upstream, node.inputs[0].shape)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [reshape(cotangent, node.inputs[0].shape)]
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Op, saved_as="op.transpose"):
     axes: tuple[int, ...]
     is_view = True
 
@@ -53,8 +53,8 @@ class Transpose(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.axes)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [transpose(upstream, np.argsort(self.axes).tolist())]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [transpose(cotangent, np.argsort(self.axes).tolist())]
 
 
 @array_function("x")

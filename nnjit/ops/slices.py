@@ -39,7 +39,7 @@ class Slicing(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Slicing):
+class Slice(Slicing, saved_as="op.slice"):
     count: int
 
     def infer(self, x: Spec) -> Spec:
@@ -50,33 +50,33 @@ class Slice(Slicing):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x[self._key(self.count)]
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [SliceGradient(self.axis, self.start, self.step, node.inputs[0].shape[self.axis])(upstream)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [SliceGradient(self.axis, self.start, self.step, node.inputs[0].shape[self.axis])(cotangent)]
 
 
 @dataclass(frozen=True)
 class SliceGradient(Slicing):
-    """upstream -> zeros of `length` along the axis, with upstream at the places"""
+    """cotangent -> zeros of `length` along the axis, with cotangent at the places"""
 
     length: int
 
-    def infer(self, upstream: Spec) -> Spec:
-        require_floats(upstream)
-        require_axes(upstream, self.axis)
-        self._check(upstream.shape[self.axis], self.length)
-        return _with_length(upstream, self.axis, self.length)
+    def infer(self, cotangent: Spec) -> Spec:
+        require_floats(cotangent)
+        require_axes(cotangent, self.axis)
+        self._check(cotangent.shape[self.axis], self.length)
+        return _with_length(cotangent, self.axis, self.length)
 
-    def reference(self, upstream: np.ndarray) -> np.ndarray:
-        gradient = np.zeros(self.infer(Spec(upstream.shape, upstream.dtype)).shape)
-        gradient[self._key(upstream.shape[self.axis])] = upstream
+    def reference(self, cotangent: np.ndarray) -> np.ndarray:
+        gradient = np.zeros(self.infer(Spec(cotangent.shape, cotangent.dtype)).shape)
+        gradient[self._key(cotangent.shape[self.axis])] = cotangent
         return gradient
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [Slice(self.axis, self.start, self.step, node.inputs[0].shape[self.axis])(upstream)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [Slice(self.axis, self.start, self.step, node.inputs[0].shape[self.axis])(cotangent)]
 
 
 @dataclass(frozen=True)
-class Concatenate(Op):
+class Concatenate(Op, saved_as="op.concatenate"):
     axis: int
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
@@ -95,10 +95,10 @@ class Concatenate(Op):
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return np.concatenate(arrays, self.axis)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         counts = [value.shape[self.axis] for value in node.inputs]
         starts = itertools.accumulate(counts, initial=0)
-        return [Slice(self.axis, start, 1, count)(upstream) for start, count in zip(starts, counts, strict=False)]
+        return [Slice(self.axis, start, 1, count)(cotangent) for start, count in zip(starts, counts, strict=False)]
 
 
 def _joined(name: str, join: Callable[..., Value], arrays: Sequence[Any]) -> Any:

@@ -25,7 +25,7 @@ def _columns(weight: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class SparseLinear(Lookup):
+class SparseLinear(Lookup, saved_as="op.sparse_linear"):
     """(values, weight, indices, start) -> start + the sum over k of values[..., k] * weight[:, indices[..., k]]
 
     `start` is a bias, or has the output's shape. Padding adds nothing, and any other index out of range gives NaN.
@@ -51,41 +51,41 @@ class SparseLinear(Lookup):
         terms = factors[..., None] * _columns(weight, indices)
         return start + terms.sum(-2, where=indices[..., None] != PADDING)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         values, weight, indices, start = node.inputs
-        dweight = SparseLinearWeightGradient(weight.shape[1])(upstream, values, indices)
-        return [SparseLinearValueGradient()(upstream, weight, indices), dweight, None, sum_to(upstream, start.shape)]
+        dweight = SparseLinearWeightGradient(weight.shape[1])(cotangent, values, indices)
+        return [SparseLinearValueGradient()(cotangent, weight, indices), dweight, None, sum_to(cotangent, start.shape)]
 
 
 @dataclass(frozen=True)
 class SparseLinearValueGradient(Op):
-    """(upstream, weight, indices) -> upstream @ weight at the indices, and 0 at those out of range"""
+    """(cotangent, weight, indices) -> cotangent @ weight at the indices, and 0 at those out of range"""
 
-    def infer(self, upstream: Spec, weight: Spec, indices: Spec) -> Spec:
-        values = upstream.with_shape(indices.shape)
-        require_gradient(upstream, SparseLinear().infer(values, weight, indices, upstream))
+    def infer(self, cotangent: Spec, weight: Spec, indices: Spec) -> Spec:
+        values = cotangent.with_shape(indices.shape)
+        require_gradient(cotangent, SparseLinear().infer(values, weight, indices, cotangent))
         return values
 
-    def reference(self, upstream: np.ndarray, weight: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        products = (upstream[..., None, :] * _columns(weight, indices)).sum(-1)
+    def reference(self, cotangent: np.ndarray, weight: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        products = (cotangent[..., None, :] * _columns(weight, indices)).sum(-1)
         return np.where((indices >= 0) & (indices < weight.shape[1]), products, 0)
 
 
 @dataclass(frozen=True)
 class SparseLinearWeightGradient(Op):
-    """(upstream, values, indices) -> the gradient of the weight. Each column adds up its terms in their order."""
+    """(cotangent, values, indices) -> the gradient of the weight. Each column adds up its terms in their order."""
 
     in_features: int
 
-    def infer(self, upstream: Spec, values: Spec, indices: Spec) -> Spec:
-        weight = upstream.with_shape((*upstream.shape[-1:], self.in_features))
-        require_gradient(upstream, SparseLinear().infer(values, weight, indices, upstream))
+    def infer(self, cotangent: Spec, values: Spec, indices: Spec) -> Spec:
+        weight = cotangent.with_shape((*cotangent.shape[-1:], self.in_features))
+        require_gradient(cotangent, SparseLinear().infer(values, weight, indices, cotangent))
         return weight
 
-    def reference(self, upstream: np.ndarray, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def reference(self, cotangent: np.ndarray, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
         counts = (indices >= 0) & (indices < self.in_features)
-        columns = np.zeros((self.in_features, upstream.shape[-1]))
-        np.add.at(columns, indices[counts], (values[..., None] * upstream[..., None, :])[counts])
+        columns = np.zeros((self.in_features, cotangent.shape[-1]))
+        np.add.at(columns, indices[counts], (values[..., None] * cotangent[..., None, :])[counts])
         return columns.T
 
 

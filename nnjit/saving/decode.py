@@ -28,7 +28,7 @@ from nnjit.ops.host import Opaque, Signature
 from nnjit.ops.window import Window
 from nnjit.options import function_name
 from nnjit.saving import limits
-from nnjit.saving.kinds import KINDS
+from nnjit.saving.kinds import KINDS, saved_name
 from nnjit.scalar import Formula, Scalar, apply
 from nnjit.scalar.expression import constant
 from nnjit.scalar.formula import argument
@@ -103,7 +103,7 @@ class Decoder:
             fields |= {"function": self.functions.get(fields["name"]), "traces": list(fields["traces"])}
             if any((len(graph.inputs), len(graph.outputs)) != (2, 1) for graph in fields["traces"]):
                 raise FormatError("a loss does not map a prediction and a target to one value")
-        if cls in KINDS.values() and issubclass(cls, TRUSTING):
+        if saved_name(cls) and issubclass(cls, TRUSTING):
             if issubclass(cls, Op) and "function" in fields and not isinstance(fields["function"], Opaque):
                 raise MissingFunction(
                     f"`functions` has {fields['function']!r}; pass what `nj.lift` or `nj.foreign` made of it."

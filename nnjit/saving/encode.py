@@ -12,7 +12,7 @@ from nnjit.errors import FormatError
 from nnjit.graph import Graph, Spec
 from nnjit.nn import losses
 from nnjit.options import function_name
-from nnjit.saving.kinds import NAMES
+from nnjit.saving.kinds import saved_name
 from nnjit.scalar import Formula
 
 
@@ -56,8 +56,8 @@ class Encoder:
             while self.functions.setdefault(fields["name"], function) != function:
                 fields["name"] = next(names)
         encoded = {name: self(value) for name, value in fields.items()}
-        if type(thing) in NAMES:
-            return {"type": NAMES[type(thing)], "fields": encoded}
+        if kind := saved_name(type(thing)):
+            return {"type": kind, "fields": encoded}
         return {"type": "instance", "name": self._set_aside(type(thing)), "fields": encoded}
 
     def _set_aside(self, thing: Any) -> str:

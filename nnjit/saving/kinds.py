@@ -1,31 +1,17 @@
 """The classes that a file may name, and so the only ones that loading ever constructs unasked.
 
-The names, and the fields of the classes, are the file format. To change one, raise `file.FORMAT` and migrate.
+An op gives its own name, with `saved_as=`. The names, and the fields of the classes, are the file format. To change
+one, raise `file.FORMAT` and migrate.
 """
 
-from nnjit.graph import Batched, Constant, Input, Variable
-from nnjit.graph.sources import BatchRange
-from nnjit.nn import losses, metrics, modal, network, objective, optim, schedules
-from nnjit.ops import (
-    control,
-    conv,
-    dense,
-    elementwise,
-    host,
-    index,
-    norm,
-    pool,
-    probability,
-    product,
-    random,
-    reduce,
-    shape,
-    slices,
-    sparse,
-    window,
-)
+from collections import ChainMap
 
-KINDS: dict[str, type] = {
+from nnjit.graph import Batched
+from nnjit.graph.op import SAVED_OPS
+from nnjit.nn import losses, metrics, network, objective, optim, schedules
+from nnjit.ops import host, window
+
+_NOT_OPS: dict[str, type] = {
     "batched": Batched,
     "window": window.Window,
     "signature": host.Signature,
@@ -33,36 +19,6 @@ KINDS: dict[str, type] = {
     "layer": network.LayerUse,
     "objective": objective.Objective,
     "head": objective.Head,
-    "op.input": Input,
-    "op.constant": Constant,
-    "op.variable": Variable,
-    "op.batch_range": BatchRange,
-    "op.map": elementwise.Map,
-    "op.linear": dense.Linear,
-    "op.matmul": product.Matmul,
-    "op.conv2d": conv.Conv2d,
-    "op.max_pool2d": pool.MaxPool2d,
-    "op.avg_pool2d": pool.AvgPool2d,
-    "op.softmax": probability.Softmax,
-    "op.reduce": reduce.Reduce,
-    "op.broadcast": reduce.Broadcast,
-    "op.reshape": shape.Reshape,
-    "op.transpose": shape.Transpose,
-    "op.slice": slices.Slice,
-    "op.concatenate": slices.Concatenate,
-    "op.take": index.Take,
-    "op.sparse_linear": sparse.SparseLinear,
-    "op.spread": norm.Spread,
-    "op.batch_norm": norm.BatchNorm,
-    "op.layer_norm": norm.LayerNorm,
-    "op.dropout": random.Dropout,
-    "op.uniform": random.Uniform,
-    "op.cond": control.Cond,
-    "op.loop": control.Loop,
-    "op.host_call": host.HostCall,
-    "op.chain": host.Chain,
-    "op.dropout_layer": modal.Dropping,
-    "op.batch_norm_layer": modal.Normalizing,
     "loss.mse": losses.MSE,
     "loss.mae": losses.MAE,
     "loss.huber": losses.Huber,
@@ -90,4 +46,9 @@ KINDS: dict[str, type] = {
     "schedule.traced": schedules.Traced,
 }
 
-NAMES = {cls: name for name, cls in KINDS.items()}
+KINDS = ChainMap(_NOT_OPS, SAVED_OPS)  # a view, so the order in which modules are imported does not matter
+
+
+def saved_name(cls: type) -> str | None:
+    """The name of exactly this class in a file, or None if the caller of `load` must supply the class."""
+    return next((name for kinds in KINDS.maps for name, kind in kinds.items() if kind is cls), None)

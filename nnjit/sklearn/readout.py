@@ -12,7 +12,7 @@ from nnjit.errors import ShapeError
 from nnjit.graph import Value
 from nnjit.nn import links
 from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, LogLoss, Loss, as_loss
-from nnjit.ops.probability import Softmax
+from nnjit.ops.softmax import Softmax
 
 
 class Readout(NamedTuple):

@@ -63,10 +63,10 @@ def _check_gradient(case: Case, devices: list[str], tolerance: float | None, **s
         return
     with blaming(str(case)):
         gradcheck(case.op, *case.arrays)
-    upstream = _upstream_for(output)
-    expected = pullback(upstream)
+    cotangent = _cotangent_for(output)
+    expected = pullback(cotangent)
     for device in devices:
-        actual = vjp(case.op, *case.arrays, device=device, **settings)[1](upstream)
+        actual = vjp(case.op, *case.arrays, device=device, **settings)[1](cotangent)
         for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if ours is not None and theirs is not None:
                 with blaming(f"{case} on {device}, the gradient of input {position}"):
@@ -83,13 +83,13 @@ def gradcheck(fn: Callable[..., Any], *args: ArrayLike, device: str = "reference
     for name, group in (("argument", arrays), ("result", _as_tuple(output))):
         if not any(array.dtype.kind == "f" for array in group):
             raise DataError(f"There is no gradient to check, since no {name} holds floats.")
-    upstream = _upstream_for(output)
+    cotangent = _cotangent_for(output)
 
     def objective(position: int, moved: np.ndarray) -> float:
         results, _ = vjp(fn, *arrays[:position], moved, *arrays[position + 1 :], device=device)
-        return sum(map(weighted_sum, _as_tuple(upstream), _as_tuple(results)))
+        return sum(map(weighted_sum, _as_tuple(cotangent), _as_tuple(results)))
 
-    for position, gradient in enumerate(pullback(upstream)):
+    for position, gradient in enumerate(pullback(cotangent)):
         if gradient is not None:
             with blaming(f"The gradient of argument {position}"):
                 assert_slope(lambda moved, at=position: objective(at, moved), arrays[position], gradient, tolerance)
@@ -117,7 +117,7 @@ def _as_tuple(result: Any) -> tuple[np.ndarray, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _upstream_for(output: Any) -> Any:
+def _cotangent_for(output: Any) -> Any:
     random = np.random.default_rng(0)
     arrays = tuple(random.standard_normal(array.shape, np.float32) for array in _as_tuple(output))
     return arrays if isinstance(output, tuple) else arrays[0]

@@ -51,9 +51,9 @@ def check_layer(
 
     reference = probe("reference", dtype)
     outputs = reference.outputs(inputs, training=False)
-    upstreams = [random.standard_normal(output.shape).astype(dtype) for output in outputs]
+    cotangents = [random.standard_normal(output.shape).astype(dtype) for output in outputs]
     # First weights are often zeros and ones, which hide mistakes.
-    weights, trained = reference.model.state_dict(), reference.gradients(inputs, upstreams, training=False)
+    weights, trained = reference.model.state_dict(), reference.gradients(inputs, cotangents, training=False)
     for name in sorted(weights.keys() & trained.keys()):
         weights[name] = np.asarray(weights[name] + 0.1 * random.standard_normal(weights[name].shape), dtype)
     reference.load(weights)
@@ -66,11 +66,11 @@ def check_layer(
     for training in (True, False):
         mode = "training" if training else "inference"
         with blaming(f"{layer!r} in {mode}"):
-            exact.assert_slopes(weights, inputs, upstreams, training)
-        expected = reference.results(inputs, upstreams, training)
+            exact.assert_slopes(weights, inputs, cotangents, training)
+        expected = reference.results(inputs, cotangents, training)
         for device, other in others.items():
             other.load(weights)
-            for name, actual in other.results(inputs, upstreams, training).items():
+            for name, actual in other.results(inputs, cotangents, training).items():
                 with blaming(f"{layer!r} in {mode} on {device}, {name}"):
                     assert_close(actual, expected[name], tolerance)
 
@@ -90,19 +90,21 @@ class _Probe:
         result = self.model.predict(inputs if self._is_listed else inputs[0], training=training)
         return result if isinstance(result, list) else [result]
 
-    def gradients(self, inputs: list[np.ndarray], upstreams: list[np.ndarray], training: bool) -> dict[Any, np.ndarray]:
+    def gradients(
+        self, inputs: list[np.ndarray], cotangents: list[np.ndarray], training: bool
+    ) -> dict[Any, np.ndarray]:
         """By a weight's name, or by an input's position."""
-        upstream = upstreams if self.model._network.lists_outputs else upstreams[0]
-        of_x, of_weights = self.model.backward(inputs if self._is_listed else inputs[0], upstream, training=training)
+        cotangent = cotangents if self.model._network.lists_outputs else cotangents[0]
+        of_x, of_weights = self.model.backward(inputs if self._is_listed else inputs[0], cotangent, training=training)
         of_inputs = enumerate(of_x if self._is_listed else [of_x])
         return {**{position: each for position, each in of_inputs if each is not None}, **of_weights}
 
-    def results(self, inputs: list[np.ndarray], upstreams: list[np.ndarray], training: bool) -> dict[str, np.ndarray]:
+    def results(self, inputs: list[np.ndarray], cotangents: list[np.ndarray], training: bool) -> dict[str, np.ndarray]:
         outputs = {f"output {position}": each for position, each in enumerate(self.outputs(inputs, training))}
-        return outputs | {_label(key): each for key, each in self.gradients(inputs, upstreams, training).items()}
+        return outputs | {_label(key): each for key, each in self.gradients(inputs, cotangents, training).items()}
 
     def assert_slopes(
-        self, weights: dict[str, np.ndarray], inputs: list[np.ndarray], upstreams: list[np.ndarray], training: bool
+        self, weights: dict[str, np.ndarray], inputs: list[np.ndarray], cotangents: list[np.ndarray], training: bool
     ) -> None:
         point: dict[Any, np.ndarray] = {**dict(enumerate(inputs)), **weights}
 
@@ -110,10 +112,10 @@ class _Probe:
             at = point | {key: moved}
             self.load({name: at[name] for name in weights})
             outputs = self.outputs([at[position] for position in range(len(inputs))], training)
-            return sum(map(weighted_sum, upstreams, outputs))
+            return sum(map(weighted_sum, cotangents, outputs))
 
         self.load(weights)
-        for key, gradient in self.gradients(inputs, upstreams, training).items():
+        for key, gradient in self.gradients(inputs, cotangents, training).items():
             with blaming(_label(key)):
                 assert_slope(partial(objective, key), point[key], gradient, SLOPE_TOLERANCE)
 

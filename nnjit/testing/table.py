@@ -21,13 +21,14 @@ from nnjit.ops import (
     norm,
     plumbing,
     pool,
-    probability,
     product,
     random,
     reduce,
     slices,
     sparse,
 )
+from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
+from nnjit.ops.softmax import Softmax
 from nnjit.ops.window import Window
 from nnjit.scalar import Formula
 from nnjit.testing.maker import Case, Maker, Recipe
@@ -109,10 +110,10 @@ def _(make: Maker) -> Case:
     return Case(plumbing.Relayout(layout), [make.floats(*shape)])
 
 
-@row(probability.Softmax)
+@row(Softmax)
 def _(make: Maker) -> Case:
     shape = make.choice(make.shape(7, least_axes=1), (make.size(40), make.size(300)))
-    op = probability.Softmax(make.size(len(shape)) - 1, log=make.choice(False, True))
+    op = Softmax(make.size(len(shape)) - 1, log=make.choice(False, True))
     return Case(op, [3 * make.floats(*shape)])
 
 
@@ -220,8 +221,8 @@ def _(make: Maker) -> Case:
 @row(index.TakeGradient)
 def _(make: Maker) -> Case:
     op, table, indices = _lookup(make)
-    upstream = make.floats(*op.reference(table, indices).shape)
-    return Case(index.TakeGradient(op.axis, op.wraps, table.shape[op.axis]), [upstream, indices])
+    cotangent = make.floats(*op.reference(table, indices).shape)
+    return Case(index.TakeGradient(op.axis, op.wraps, table.shape[op.axis]), [cotangent, indices])
 
 
 def _lists(make: Maker) -> tuple[Any, ...]:
@@ -288,14 +289,14 @@ def _(make: Maker) -> Case:
 @row(norm.BatchNormWeightGradients)
 def _(make: Maker) -> Case:
     noise, x, vectors = _channels(make)
-    upstream = 1 + x + noise  # errors count against the largest result, and a lone channel's sums could cancel
-    return Case(norm.BatchNormWeightGradients(make.choice(1e-5, 0.3)), [upstream, x, *vectors[:3]])
+    cotangent = 1 + x + noise  # errors count against the largest result, and a lone channel's sums could cancel
+    return Case(norm.BatchNormWeightGradients(make.choice(1e-5, 0.3)), [cotangent, x, *vectors[:3]])
 
 
 @row(norm.BatchNormInputGradient)
 def _(make: Maker) -> Case:
-    upstream, x, vectors = _channels(make)
-    return Case(norm.BatchNormInputGradient(make.choice(1e-5, 0.3)), [upstream, x, *vectors])
+    cotangent, x, vectors = _channels(make)
+    return Case(norm.BatchNormInputGradient(make.choice(1e-5, 0.3)), [cotangent, x, *vectors])
 
 
 def _features(make: Maker) -> tuple[Any, ...]:
@@ -304,15 +305,15 @@ def _features(make: Maker) -> tuple[Any, ...]:
     return make.floats(*shape), make.floats(*shape), *make.floats(2, shape[-1])
 
 
-@row(norm.LayerNorm)
+@row(LayerNorm)
 def _(make: Maker) -> Case:
-    return Case(norm.LayerNorm(make.choice(1e-5, 0.3)), list(_features(make)[1:]))
+    return Case(LayerNorm(make.choice(1e-5, 0.3)), list(_features(make)[1:]))
 
 
-@row(norm.LayerNormInputGradient)
+@row(LayerNormInputGradient)
 def _(make: Maker) -> Case:
     # With a tiny eps, the gradient of a row of two is a small difference of large terms.
-    return Case(norm.LayerNormInputGradient(make.choice(0.01, 0.3)), list(_features(make)[:3]))
+    return Case(LayerNormInputGradient(make.choice(0.01, 0.3)), list(_features(make)[:3]))
 
 
 @row(product.Matmul)

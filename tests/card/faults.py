@@ -17,7 +17,7 @@ from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
 from nnjit.errors import DeviceError
 from nnjit.ops.dense import Linear
-from nnjit.ops.probability import Softmax
+from nnjit.ops.softmax import Softmax
 from nnjit.testing.table import ROWS
 from tests import gpu_rig
 

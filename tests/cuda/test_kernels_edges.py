@@ -14,8 +14,8 @@ from nnjit.ops.dense import LinearWeightGradient
 from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
-from nnjit.ops.probability import Softmax
 from nnjit.ops.reduce import Broadcast, Reduce, SquaredNorm
+from nnjit.ops.softmax import Softmax
 from nnjit.ops.window import Window
 from nnjit.scalar import Formula
 from nnjit.testing import Case, check_op

@@ -31,7 +31,7 @@ PACKED = r"\bv?(add|sub|mul|div|max|min|cmp\w*|fn?m(add|sub)\d+)ps\b"
 DOUBLE = r"\bv?(cvt(ss|si)2sd|cvtps2pd|(add|sub|mul|div|max|min|sqrt|fn?m(add|sub)\d+)[sp]d)\b"
 # Long totals, and what is worked out once for a row or a channel.
 MEANT_IN_FLOAT64 = {
-    *("sum_axis", "sum_squares", "softmax_rows", "normalize_each_row", "unnormalize_each_row"),
+    *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
     *("finish_spread", "finish_gradients", "divide_by_std"),
 }
 

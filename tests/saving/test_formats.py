@@ -8,7 +8,7 @@ from safetensors import safe_open
 import nnjit as nj
 from nnjit.graph import Op
 from nnjit.saving.file import FORMAT
-from nnjit.saving.kinds import KINDS, NAMES
+from nnjit.saving.kinds import KINDS, saved_name
 from nnjit.testing.table import ROWS
 from tests.saving import sample
 
@@ -39,4 +39,4 @@ def test_the_sample_holds_every_op_of_its_format():
 
 def test_a_file_can_hold_every_op_of_a_forward_pass():
     only_in_steps = {"Update", "SquaredNorm", "TakeBatch", "Record", "Relayout"}
-    assert {op.__name__ for op in ROWS if op not in NAMES and "Gradient" not in op.__name__} == only_in_steps
+    assert {op.__name__ for op in ROWS if not saved_name(op) and "Gradient" not in op.__name__} == only_in_steps

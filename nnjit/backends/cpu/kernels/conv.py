@@ -11,6 +11,8 @@ import numpy as np
 
 from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
+from nnjit.backends.cpu.kernels.gemm import Product, multiply
+from nnjit.backends.cpu.kernels.gemm_shards import cost, launch_products, new_panel
 from nnjit.backends.cpu.kernels.images import (
     cached_images,
     copy_interior,
@@ -19,8 +21,6 @@ from nnjit.backends.cpu.kernels.images import (
     padded_images,
     tap_offsets,
 )
-from nnjit.backends.cpu.kernels.product import Product, multiply
-from nnjit.backends.cpu.kernels.product_shards import cost, launch_products, new_panel
 from nnjit.backends.cpu.program import CpuProgram, Launch, chunks
 from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import images_by_filters, images_by_images
@@ -55,16 +55,16 @@ def tiled_conv(program: CpuProgram, call: Call) -> None:
 @kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images)
 def tiled_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     rehearse_rivals(program, call)
-    upstream, x, _ = call.stored
+    cotangent, x, _ = call.stored
     window, channels = call.op.window, x.shape[-1]
     taps = tap_offsets(window, channels, call.op.groups)
-    _launch_groups(program, call, x, taps, corner_offsets(window, len(x), channels), upstream)
+    _launch_groups(program, call, x, taps, corner_offsets(window, len(x), channels), cotangent)
 
 
 @kernel(Conv2dInputGradient, "cpu", layouts=images_by_filters, fuses=any_formula)
 def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     rehearse_rivals(program, call)
-    upstream, weight, gradient = call.stored
+    cotangent, weight, gradient = call.stored
     window, groups, channels, filters = call.op.window, call.op.groups, gradient.shape[-1], weight.shape[-1]
     at_once = min(len(gradient), cached_images(gradient))
     corners, taps = corner_offsets(window, at_once, channels), tap_offsets(window, channels, groups)
@@ -74,7 +74,7 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     run = channels * window.size[1] if groups == window.dilation[1] == 1 else channels // groups
 
     def products(images: slice, sums: np.ndarray) -> Iterator[Product]:
-        a, b, c = upstream[images].reshape(-1), weight.reshape(-1), sums.reshape(-1)
+        a, b, c = cotangent[images].reshape(-1), weight.reshape(-1), sums.reshape(-1)
         whole = Product(a, pixels, depth_offsets, b, 1, filters, c, corners, run, c[:0], accumulates=True)
         for group, index in np.ndindex(groups, len(taps) // run):
             yield whole.rows(slice(0, len(a) // filters))._replace(

@@ -3,8 +3,8 @@
 import numpy as np
 
 from nnjit.backends.cpu.kernels.elementwise import any_formula
-from nnjit.backends.cpu.kernels.product import Product
-from nnjit.backends.cpu.kernels.product_shards import launch_products
+from nnjit.backends.cpu.kernels.gemm import Product
+from nnjit.backends.cpu.kernels.gemm_shards import launch_products
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
@@ -32,11 +32,11 @@ def tiled_linear(program: CpuProgram, call: Call) -> None:
 
 @kernel(LinearInputGradient, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST), fuses=any_formula)
 def tiled_linear_input_gradient(program: CpuProgram, call: Call) -> None:
-    upstream, weight = call.inputs
-    _launch_matmul(program, call, as_matrix(upstream), weight)
+    cotangent, weight = call.inputs
+    _launch_matmul(program, call, as_matrix(cotangent), weight)
 
 
 @kernel(LinearWeightGradient, "cpu", layouts=fixed(output=OUTPUTS_LAST))
 def tiled_linear_weight_gradient(program: CpuProgram, call: Call) -> None:
-    upstream, x = call.inputs
-    _launch_matmul(program, call, as_matrix(x).T, as_matrix(upstream))
+    cotangent, x = call.inputs
+    _launch_matmul(program, call, as_matrix(x).T, as_matrix(cotangent))

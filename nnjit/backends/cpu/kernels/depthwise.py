@@ -45,10 +45,10 @@ def slide(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, of
 
 
 @njit
-def slide_back(upstream: np.ndarray, weight: np.ndarray, sums: np.ndarray, offsets: Offsets) -> None:
+def slide_back(cotangent: np.ndarray, weight: np.ndarray, sums: np.ndarray, offsets: Offsets) -> None:
     (corners, taps), channels = offsets, weight.shape[1]
     for image in range(len(sums)):
-        source, target = upstream[image], sums[image]
+        source, target = cotangent[image], sums[image]
         for tap in range(len(taps)):
             for channel in range(0, channels, lanes_of(sums)):
                 count, offset = channels - channel, taps[tap] + channel
@@ -59,10 +59,10 @@ def slide_back(upstream: np.ndarray, weight: np.ndarray, sums: np.ndarray, offse
 
 
 @njit
-def correlate(upstream: np.ndarray, x: np.ndarray, sums: np.ndarray, offsets: Offsets) -> None:
+def correlate(cotangent: np.ndarray, x: np.ndarray, sums: np.ndarray, offsets: Offsets) -> None:
     (corners, taps), channels = offsets, sums.shape[1]
     for image in range(len(x)):
-        shares, source = upstream[image], x[image]
+        shares, source = cotangent[image], x[image]
         for start in range(0, len(corners), WINDOW_BLOCK):
             for tap in range(len(taps)):
                 for channel in range(0, channels, lanes_of(x)):
@@ -107,7 +107,7 @@ def depthwise_conv(program: CpuProgram, call: Call) -> None:
 
 @kernel(Conv2dInputGradient, "cpu", layouts=images_by_filters, declines=_declines, fuses=any_formula, tuned=True)
 def depthwise_conv_input_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, weight, gradient), window = call.stored, call.op.window
+    (cotangent, weight, gradient), window = call.stored, call.op.window
     offsets, shards = _prepared(program, call, gradient)
 
     def shard(pieces: list[slice]) -> Iterator[Launch]:
@@ -115,7 +115,7 @@ def depthwise_conv_input_gradient(program: CpuProgram, call: Call) -> None:
         for images in pieces:
             sums = padded[: images.stop - images.start]
             yield clear, sums.reshape(-1)
-            yield slide_back, _flat(upstream)[images], weight.reshape(-1, call.op.groups), _flat(sums), offsets
+            yield slide_back, _flat(cotangent)[images], weight.reshape(-1, call.op.groups), _flat(sums), offsets
             yield copy_interior(window, sums, gradient[images])
             yield from epilogue_of_samples(call, images)
 
@@ -124,8 +124,8 @@ def depthwise_conv_input_gradient(program: CpuProgram, call: Call) -> None:
 
 @kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images, declines=_declines, tuned=True)
 def depthwise_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
-    upstream, x, gradient = call.stored
-    offsets, shards = _prepared(program, call, upstream)
+    cotangent, x, gradient = call.stored
+    offsets, shards = _prepared(program, call, cotangent)
     padded = _flat(padded_images(program, call.op.window, x))
     partials = program.scratch((sum(map(len, shards)), len(offsets[1]), call.op.groups), x.dtype)
     unused = iter(partials)
@@ -133,7 +133,7 @@ def depthwise_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     def shard(pieces: list[slice]) -> Iterator[Launch]:
         for images, sums in zip(pieces, unused, strict=False):
             yield clear, sums.reshape(-1)
-            yield correlate, _flat(upstream)[images], padded[images], sums, offsets
+            yield correlate, _flat(cotangent)[images], padded[images], sums, offsets
 
     program.launch_shards(map(shard, shards))
     launch_sum(program, partials.reshape(1, len(partials), -1), gradient.reshape(1, -1))

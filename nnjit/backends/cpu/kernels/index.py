@@ -61,8 +61,8 @@ def take_slices(program: CpuProgram, call: Call) -> None:
 
 @kernel(TakeGradient, "cpu")
 def add_slices(program: CpuProgram, call: Call) -> None:
-    op, (upstream, indices) = call.op, call.inputs
-    table, taken = around_axes(call.output, op.axis, 1), around_axes(upstream, op.axis, indices.ndim)
+    op, (cotangent, indices) = call.op, call.inputs
+    table, taken = around_axes(call.output, op.axis, 1), around_axes(cotangent, op.axis, indices.ndim)
     program.launch_shards(
         [(scatter_add, table[outer], flat(indices), op.wraps * op.length, part, taken[outer])]
         for outer, part in _parts(program, table, streaming(table, taken, taken))

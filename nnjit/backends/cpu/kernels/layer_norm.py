@@ -9,7 +9,7 @@ from nnjit.backends.cpu.kernels.norm import launch_by_rows
 from nnjit.backends.cpu.program import CpuProgram, streaming
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import as_matrix
-from nnjit.ops.norm import LayerNorm, LayerNormInputGradient
+from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
 
 
 @njit(sums=True)
@@ -22,11 +22,11 @@ def _moments(row: np.ndarray) -> tuple:
 
 
 @njit(sums=True)
-def _weighted_moments(upstream: np.ndarray, weight: np.ndarray, row: np.ndarray) -> tuple:
+def _weighted_moments(cotangent: np.ndarray, weight: np.ndarray, row: np.ndarray) -> tuple:
     first = second = row.dtype.type(0)
     for i in range(len(row)):
-        first += upstream[i] * weight[i]
-        second += upstream[i] * weight[i] * row[i]
+        first += cotangent[i] * weight[i]
+        second += cotangent[i] * weight[i] * row[i]
     return first, second
 
 
@@ -45,7 +45,7 @@ def _center(row: np.ndarray, eps: float, distances: np.ndarray) -> tuple:
 
 
 @njit
-def normalize_each_row(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, y: np.ndarray) -> None:
+def layer_norm_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, y: np.ndarray) -> None:
     for row in range(len(x)):
         results = y[row]
         offset, scale = _center(x[row], eps, results)
@@ -54,10 +54,10 @@ def normalize_each_row(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps:
 
 
 @njit
-def unnormalize_each_row(upstream: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, dx: np.ndarray) -> None:
+def layer_norm_backward(cotangent: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, dx: np.ndarray) -> None:
     share = x.dtype.type(1 / x.shape[1])
     for row in range(len(x)):
-        shares, results = upstream[row], dx[row]
+        shares, results = cotangent[row], dx[row]
         offset, scale = _center(x[row], eps, results)
         for i in range(len(results)):
             results[i] = (results[i] - offset) * scale
@@ -70,11 +70,11 @@ def unnormalize_each_row(upstream: np.ndarray, x: np.ndarray, weight: np.ndarray
 @kernel(LayerNorm, "cpu", fuses=any_formula)
 def row_layer_norm(program: CpuProgram, call: Call) -> None:
     (x, y), settings = map(as_matrix, (call.inputs[0], call.output)), (*call.inputs[1:], call.op.eps)
-    launch_by_rows(program, call, lambda rows: (normalize_each_row, x[rows], *settings, y[rows]), 2 * streaming(x, y))
+    launch_by_rows(program, call, lambda rows: (layer_norm_forward, x[rows], *settings, y[rows]), 2 * streaming(x, y))
 
 
 @kernel(LayerNormInputGradient, "cpu", fuses=any_formula)
 def row_layer_norm_input_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, x, dx), settings = map(as_matrix, (*call.inputs[:2], call.output)), (call.inputs[2], call.op.eps)
-    cost = 2 * streaming(upstream, x, dx)
-    launch_by_rows(program, call, lambda r: (unnormalize_each_row, upstream[r], x[r], *settings, dx[r]), cost)
+    (cotangent, x, dx), settings = map(as_matrix, (*call.inputs[:2], call.output)), (call.inputs[2], call.op.eps)
+    cost = 2 * streaming(cotangent, x, dx)
+    launch_by_rows(program, call, lambda r: (layer_norm_backward, cotangent[r], x[r], *settings, dx[r]), cost)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from nnjit.backends import layouts
-from nnjit.backends.cpu.kernels.product import Product, multiply
-from nnjit.backends.cpu.kernels.product_shards import cost, new_panel
+from nnjit.backends.cpu.kernels.gemm import Product, multiply
+from nnjit.backends.cpu.kernels.gemm_shards import cost, new_panel
 from nnjit.backends.cpu.program import CpuProgram, Launch
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, matrix_starts, steps

@@ -84,8 +84,8 @@ def vector_spread(program: CpuProgram, call: Call) -> None:
 
 @kernel(BatchNormWeightGradients, "cpu", layouts=channels_last)
 def vector_batch_norm_weight_gradients(program: CpuProgram, call: Call) -> None:
-    upstream, x, center, offset, variance, dweight, dbias = as_rows(call)
-    partials = _partial_sums(program, upstream, x, (center, offset), squares=False)
+    cotangent, x, center, offset, variance, dweight, dbias = as_rows(call)
+    partials = _partial_sums(program, cotangent, x, (center, offset), squares=False)
     program.launch(finish_gradients, partials, variance, call.op.eps, dweight, dbias)
 
 
@@ -134,8 +134,8 @@ def vector_batch_norm(program: CpuProgram, call: Call) -> None:
 
 
 @njit
-def unnormalize_rows(upstream: np.ndarray, x: np.ndarray, mean: Mean, terms: tuple, dx: np.ndarray) -> None:
-    """Take from `upstream` its mean and its slope along x, which normalising would cancel, and scale the rest."""
+def unnormalize_rows(cotangent: np.ndarray, x: np.ndarray, mean: Mean, terms: tuple, dx: np.ndarray) -> None:
+    """Take from `cotangent` its mean and its slope along x, which normalising would cancel, and scale the rest."""
     rows, channels = x.shape
     scales, slopes, dbias, share = terms
     for start in range(0, rows, ROW_BLOCK):
@@ -147,13 +147,13 @@ def unnormalize_rows(upstream: np.ndarray, x: np.ndarray, mean: Mean, terms: tup
             for row in range(start, min(start + ROW_BLOCK, rows)):
                 at = row * channels + channel
                 explained = (load(x, at, count) - center - offset) * slope + level
-                store(dx, at, count, (load(upstream, at, count) - explained) * scale)
+                store(dx, at, count, (load(cotangent, at, count) - explained) * scale)
 
 
 @kernel(BatchNormInputGradient, "cpu", layouts=channels_last, fuses=any_formula)
 def vector_batch_norm_input_gradient(program: CpuProgram, call: Call) -> None:
-    upstream, x, center, offset, variance, weight, dweight, dbias, dx = as_rows(call)
+    cotangent, x, center, offset, variance, weight, dweight, dbias, dx = as_rows(call)
     scales = _over_std(program, weight, variance, call.op.eps)
     slopes = _over_std(program, dweight, variance, call.op.eps, len(x))
-    vectors, cost = ((center, offset), (scales, slopes, dbias, 1 / len(x))), streaming(upstream, x, dx)
-    launch_by_rows(program, call, lambda rows: (unnormalize_rows, upstream[rows], x[rows], *vectors, dx[rows]), cost)
+    vectors, cost = ((center, offset), (scales, slopes, dbias, 1 / len(x))), streaming(cotangent, x, dx)
+    launch_by_rows(program, call, lambda rows: (unnormalize_rows, cotangent[rows], x[rows], *vectors, dx[rows]), cost)

@@ -81,12 +81,12 @@ def _beats(cell: Any, best: Any) -> Any:
 
 @njit
 def unpool_images(
-    upstream: np.ndarray, x: np.ndarray, gradient: np.ndarray, cells: Cells, channels: int, overlapping: bool
+    cotangent: np.ndarray, x: np.ndarray, gradient: np.ndarray, cells: Cells, channels: int, overlapping: bool
 ) -> None:
     """Find each window's winner again, which is cheaper than having stored it."""
     zero, one = filled(x, 0), filled(x, 1)
     for image in range(len(x)):
-        shares, source, target, start = upstream[image], x[image], gradient[image], 0
+        shares, source, target, start = cotangent[image], x[image], gradient[image], 0
         for window in range(len(cells.ends)):
             at, taps, start = cells.offsets[np.uint64(start) :], cells.ends[window] - start, cells.ends[window]
             for channel in range(0, channels, lanes_of(x)):
@@ -151,7 +151,7 @@ def vector_max_pool(program: CpuProgram, call: Call) -> None:
 
 @kernel(MaxPool2dGradient, "cpu", layouts=fixed(CHANNELS_LAST, CHANNELS_LAST, output=CHANNELS_LAST), fuses=any_formula)
 def vector_max_pool_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, x, gradient), channels = _by_image(call), call.output.shape[1]
+    (cotangent, x, gradient), channels = _by_image(call), call.output.shape[1]
     cells = Cells.of(call.op.window, channels)
     covered = len(np.unique(cells.offsets))
     overlapping = covered < len(cells.offsets)
@@ -160,10 +160,10 @@ def vector_max_pool_gradient(program: CpuProgram, call: Call) -> None:
     def shard(parts: list[slice]) -> Iterator[Launch]:
         for images in parts:
             yield clear, gradient[images].reshape(-1)[: 0 if writes_every_cell else None]
-            yield unpool_images, upstream[images], x[images], gradient[images], cells, channels, overlapping
+            yield unpool_images, cotangent[images], x[images], gradient[images], cells, channels, overlapping
             yield from epilogue_of_samples(call, images)
 
-    program.launch_shards(map(shard, _shards(program, [upstream, x, gradient])))
+    program.launch_shards(map(shard, _shards(program, [cotangent, x, gradient])))
 
 
 @kernel(AvgPool2d, "cpu", layouts=fixed(CHANNELS_LAST, output=CHANNELS_LAST), fuses=any_formula)

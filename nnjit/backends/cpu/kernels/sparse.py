@@ -69,12 +69,12 @@ def sum_lists(weight: np.ndarray, indices: np.ndarray, values: np.ndarray, start
 
 
 @njit(sums=True)
-def dot_with_rows(upstream: np.ndarray, weight: np.ndarray, indices: np.ndarray, dvalues: np.ndarray) -> None:
+def dot_with_rows(cotangent: np.ndarray, weight: np.ndarray, indices: np.ndarray, dvalues: np.ndarray) -> None:
     for row in range(len(indices)):
         for k in range(indices.shape[1]):
             product = weight.dtype.type(0)
             if 0 <= indices[row, k] < len(weight):
-                left, right = upstream[row], weight[indices[row, k]]
+                left, right = cotangent[row], weight[indices[row, k]]
                 for i in range(len(left)):
                     product += left[i] * right[i]
             dvalues[row, k] = product
@@ -82,7 +82,7 @@ def dot_with_rows(upstream: np.ndarray, weight: np.ndarray, indices: np.ndarray,
 
 @njit
 def scatter_terms(
-    upstream: np.ndarray, values: np.ndarray, indices: np.ndarray, first: int, dweight: np.ndarray
+    cotangent: np.ndarray, values: np.ndarray, indices: np.ndarray, first: int, dweight: np.ndarray
 ) -> None:
     """`dweight` is the rows from `first` on. No other thread writes them, so the order of the terms is fixed."""
     for index in range(len(dweight)):
@@ -90,7 +90,7 @@ def scatter_terms(
     for row in range(len(indices)):
         for k in range(indices.shape[1]):
             if first <= indices[row, k] < first + len(dweight):
-                source, target, value = upstream[row], dweight[indices[row, k] - first], values[row, k]
+                source, target, value = cotangent[row], dweight[indices[row, k] - first], values[row, k]
                 for i in range(len(target)):
                     target[i] += value * source[i]
 
@@ -114,18 +114,18 @@ def sparse_linear(program: CpuProgram, call: Call) -> None:
 
 @kernel(SparseLinearValueGradient, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def sparse_linear_value_gradient(program: CpuProgram, call: Call) -> None:
-    upstream, weight, indices = call.inputs
-    upstream, indices, dvalues = map(as_matrix, (upstream, indices, call.output))
+    cotangent, weight, indices = call.inputs
+    cotangent, indices, dvalues = map(as_matrix, (cotangent, indices, call.output))
     program.launch_shards(
-        [(dot_with_rows, upstream[part], weight.T, indices[part], dvalues[part])]
-        for part in program.split(len(indices), _cost(indices, upstream))
+        [(dot_with_rows, cotangent[part], weight.T, indices[part], dvalues[part])]
+        for part in program.split(len(indices), _cost(indices, cotangent))
     )
 
 
 @kernel(SparseLinearWeightGradient, "cpu", layouts=fixed(output=OUTPUTS_LAST))
 def sparse_linear_weight_gradient(program: CpuProgram, call: Call) -> None:
-    (upstream, values, indices), dweight = map(as_matrix, call.inputs), call.output.T
+    (cotangent, values, indices), dweight = map(as_matrix, call.inputs), call.output.T
     program.launch_shards(
-        [(scatter_terms, upstream, values, indices, part.start, dweight[part])]
-        for part in program.split(len(dweight), streaming(dweight) + _cost(indices, upstream))
+        [(scatter_terms, cotangent, values, indices, part.start, dweight[part])]
+        for part in program.split(len(dweight), streaming(dweight) + _cost(indices, cotangent))
     )

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.cpu.kernels.elementwise import CACHE_LINE, any_formula, epilogue
-from nnjit.backends.cpu.kernels.product import Product, multiply
-from nnjit.backends.cpu.kernels.product_shards import NANOSECONDS_A_VECTOR_STEP, new_panel
+from nnjit.backends.cpu.kernels.gemm import Product, multiply
+from nnjit.backends.cpu.kernels.gemm_shards import NANOSECONDS_A_VECTOR_STEP, new_panel
 from nnjit.backends.cpu.kernels.reduce import launch_sum
 from nnjit.backends.cpu.kernels.winograd_transforms import (
     Planes,
@@ -147,7 +147,7 @@ def winograd_conv(program: CpuProgram, call: Call) -> None:
     tuned=True,
 )
 def winograd_conv_input_gradient(program: CpuProgram, call: Call) -> None:
-    """It is a convolution too: of the upstream gradient, with the filters turned half round."""
+    """It is a convolution too: of the cotangent gradient, with the filters turned half round."""
     _convolve(program, call, [2 - border for border in call.op.window.before], gather_flipped_weights)
 
 
@@ -155,9 +155,9 @@ def winograd_conv_input_gradient(program: CpuProgram, call: Call) -> None:
 def winograd_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     """Each thread sums (channels, squares) by (squares, filters) over its own squares."""
     rehearse_rivals(program, call)
-    upstream, x, gradient = call.stored
-    channels, filters, grid = x.shape[-1], upstream.shape[-1], _halved(call.op.window.output)
-    inputs, outputs = _squares(x, call.op.window.before, grid), _squares(upstream, (0, 0), grid)
+    cotangent, x, gradient = call.stored
+    channels, filters, grid = x.shape[-1], cotangent.shape[-1], _halved(call.op.window.output)
+    inputs, outputs = _squares(x, call.op.window.before, grid), _squares(cotangent, (0, 0), grid)
     shards, most = _shards(program, inputs, grid[1], filters)
     partials = program.scratch((len(shards), PLANES * _plane_length(channels * filters)), x.dtype)
 

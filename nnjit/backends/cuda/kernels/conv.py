@@ -34,7 +34,7 @@ def convolve(x: Array, weight: Array, bias: Array, y: Array, down: Slide, across
 
 
 @cuda.jit
-def convolve_back(upstream: Array, weight: Array, dx: Array, down: Slide, across: Slide, group_filters: int) -> None:
+def convolve_back(cotangent: Array, weight: Array, dx: Array, down: Slide, across: Slide, group_filters: int) -> None:
     for index in my_share(dx.size):
         image, row, column, channel = unravel4(index, dx.shape)
         group, group_channel = split(channel, weight.shape[2])
@@ -43,28 +43,28 @@ def convolve_back(upstream: Array, weight: Array, dx: Array, down: Slide, across
             y_row = position_over(down, row, tap_row)
             for tap_column in range(across.taps):
                 y_column = position_over(across, column, tap_column)
-                if 0 <= y_row < upstream.shape[1] and 0 <= y_column < upstream.shape[2]:
+                if 0 <= y_row < cotangent.shape[1] and 0 <= y_column < cotangent.shape[2]:
                     for filter_ in range(group * group_filters, (group + 1) * group_filters):
                         factor = weight[tap_row, tap_column, group_channel, filter_]
-                        total += upstream[image, y_row, y_column, filter_] * factor
+                        total += cotangent[image, y_row, y_column, filter_] * factor
         dx[image, row, column, channel] = total
 
 
 @cuda.jit
-def correlate(upstream: Array, x: Array, sums: Array, down: Slide, across: Slide, group_filters: int) -> None:
+def correlate(cotangent: Array, x: Array, sums: Array, down: Slide, across: Slide, group_filters: int) -> None:
     """`sums.sum(0)` is the weight's gradient. The output's pixels are dealt out to the parts in turn."""
     zero, group_channels = x.dtype.type(0), sums.shape[3]
-    pixels = upstream.shape[0] * upstream.shape[1] * upstream.shape[2]
+    pixels = cotangent.shape[0] * cotangent.shape[1] * cotangent.shape[2]
     for index in my_share(sums.size):
         rest, filter_ = split(index, sums.shape[4])
         part, tap_row, tap_column, group_channel = unravel4(rest, sums.shape)
         channel = split(filter_, group_filters)[0] * group_channels + group_channel
         total = zero
         for pixel in range(part, pixels, sums.shape[0]):
-            image, y_row, y_column = unravel3(pixel, upstream.shape)
+            image, y_row, y_column = unravel3(pixel, cotangent.shape)
             row, column = cell_under(down, y_row, tap_row), cell_under(across, y_column, tap_column)
             inside = 0 <= row < x.shape[1] and 0 <= column < x.shape[2]
-            total += upstream[image, y_row, y_column, filter_] * (x[image, row, column, channel] if inside else zero)
+            total += cotangent[image, y_row, y_column, filter_] * (x[image, row, column, channel] if inside else zero)
         sums[part, tap_row, tap_column, group_channel, filter_] = total
 
 
@@ -81,13 +81,13 @@ def portable_conv2d(program: CudaProgram, call: Call) -> None:
 
 @kernel(Conv2dInputGradient, "cuda", layouts=images_by_filters)
 def portable_conv2d_input_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, weight, dx = call.stored
-    launch_over(program, convolve_back, dx.size, upstream, weight, dx, *_geometry(call, upstream.shape[3]))
+    cotangent, weight, dx = call.stored
+    launch_over(program, convolve_back, dx.size, cotangent, weight, dx, *_geometry(call, cotangent.shape[3]))
 
 
 @kernel(Conv2dWeightGradient, "cuda", layouts=images_by_images)
 def portable_conv2d_weight_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, x, dweight = call.stored
-    filters = upstream.shape[3]
-    with summed_in_parts(program, dweight, upstream.size // filters) as sums:
-        launch_over(program, correlate, sums.size, upstream, x, sums, *_geometry(call, filters))
+    cotangent, x, dweight = call.stored
+    filters = cotangent.shape[3]
+    with summed_in_parts(program, dweight, cotangent.size // filters) as sums:
+        launch_over(program, correlate, sums.size, cotangent, x, sums, *_geometry(call, filters))

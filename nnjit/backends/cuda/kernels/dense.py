@@ -39,11 +39,11 @@ def portable_linear(program: CudaProgram, call: Call) -> None:
 
 @kernel(LinearInputGradient, "cuda", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST))
 def portable_linear_input_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, weight = call.inputs
-    _product(program, as_matrix(call.output), as_matrix(upstream), weight)
+    cotangent, weight = call.inputs
+    _product(program, as_matrix(call.output), as_matrix(cotangent), weight)
 
 
 @kernel(LinearWeightGradient, "cuda", layouts=fixed(output=OUTPUTS_LAST))
 def portable_linear_weight_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, x = call.inputs
-    _product(program, call.output.T, as_matrix(x).T, as_matrix(upstream))
+    cotangent, x = call.inputs
+    _product(program, call.output.T, as_matrix(x).T, as_matrix(cotangent))

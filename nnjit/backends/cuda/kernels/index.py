@@ -83,7 +83,7 @@ def sorted_keys(program: CudaProgram, indices: Array, length: int, wraps: bool) 
 
 @kernel(TakeGradient, "cuda")
 def portable_take_gradient(program: CudaProgram, call: Call) -> None:
-    op, (upstream, indices) = call.op, call.inputs
+    op, (cotangent, indices) = call.op, call.inputs
     keys = sorted_keys(program, indices, op.length, op.wraps)
-    table, taken = around_axes(call.output, op.axis, 1), around_axes(upstream, op.axis, indices.ndim)
+    table, taken = around_axes(call.output, op.axis, 1), around_axes(cotangent, op.axis, indices.ndim)
     launch_over(program, sum_terms, table.size, taken, keys, table)

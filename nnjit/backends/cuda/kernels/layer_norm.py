@@ -11,7 +11,7 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import as_matrix
-from nnjit.ops.norm import LayerNorm, LayerNormInputGradient
+from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
 
 
 @device_function
@@ -32,7 +32,7 @@ def statistics(team: Team, x: Array, row: int, columns: range, eps: float, excha
 
 
 @cuda.jit
-def normalize_each_row(team: Team, x: Array, weight: Array, bias: Array, y: Array, eps: float) -> None:
+def layer_norm_forward(team: Team, x: Array, weight: Array, bias: Array, y: Array, eps: float) -> None:
     exchange = cuda.shared.array(THREADS, x.dtype)
     row, rank, _ = my_place(team, 1)
     columns = range(rank, x.shape[1] if row < x.shape[0] else 0, team.depth)
@@ -42,21 +42,21 @@ def normalize_each_row(team: Team, x: Array, weight: Array, bias: Array, y: Arra
 
 
 @cuda.jit
-def unnormalize_each_row(team: Team, upstream: Array, x: Array, weight: Array, dx: Array, eps: float) -> None:
+def layer_norm_backward(team: Team, cotangent: Array, x: Array, weight: Array, dx: Array, eps: float) -> None:
     exchange = cuda.shared.array(THREADS, x.dtype)
     row, rank, _ = my_place(team, 1)
     columns = range(rank, x.shape[1] if row < x.shape[0] else 0, team.depth)
     center, offset, scale = statistics(team, x, row, columns, eps, exchange)
     level = slope = x.dtype.type(0)
     for column in columns:
-        share = upstream[row, column] * weight[0, column]
+        share = cotangent[row, column] * weight[0, column]
         level += share
         slope += share * ((x[row, column] - center - offset) * scale)
     level = team_sum(team, level, exchange) / x.dtype.type(x.shape[1])
     slope = team_sum(team, slope, exchange) / x.dtype.type(x.shape[1])
     for column in columns:
         normal = (x[row, column] - center - offset) * scale
-        dx[row, column] = (upstream[row, column] * weight[0, column] - level - normal * slope) * scale
+        dx[row, column] = (cotangent[row, column] * weight[0, column] - level - normal * slope) * scale
 
 
 def _launch(program: CudaProgram, call: Call, by_team: Kernel) -> None:
@@ -67,9 +67,9 @@ def _launch(program: CudaProgram, call: Call, by_team: Kernel) -> None:
 
 @kernel(LayerNorm, "cuda")
 def team_layer_norm(program: CudaProgram, call: Call) -> None:
-    _launch(program, call, normalize_each_row)
+    _launch(program, call, layer_norm_forward)
 
 
 @kernel(LayerNormInputGradient, "cuda")
 def team_layer_norm_input_gradient(program: CudaProgram, call: Call) -> None:
-    _launch(program, call, unnormalize_each_row)
+    _launch(program, call, layer_norm_backward)

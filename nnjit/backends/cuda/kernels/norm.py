@@ -66,8 +66,8 @@ def finish_gradients(totals: Array, variance: Array, eps: float, dweight: Array,
 
 @kernel(BatchNormWeightGradients, "cuda", layouts=channels_last)
 def portable_batch_norm_weight_gradients(program: CudaProgram, call: Call) -> None:
-    upstream, x, center, offset, variance, dweight, dbias = as_rows(call)
-    totals = _moments(program, upstream, x, center, offset, squares=False)
+    cotangent, x, center, offset, variance, dweight, dbias = as_rows(call)
+    totals = _moments(program, cotangent, x, center, offset, squares=False)
     launch_over(program, finish_gradients, dbias.size, totals, variance, x.dtype.type(call.op.eps), dweight, dbias)
 
 
@@ -87,18 +87,18 @@ def portable_batch_norm(program: CudaProgram, call: Call) -> None:
 
 
 @cuda.jit
-def unnormalize(upstream: Array, x: Array, vectors: tuple, eps: float, rows: float, dx: Array) -> None:
+def unnormalize(cotangent: Array, x: Array, vectors: tuple, eps: float, rows: float, dx: Array) -> None:
     center, offset, variance, weight, dweight, dbias = vectors
     for index in my_share(dx.size):
         row, channel = split(index, dx.shape[1])
         std = sqrt(variance[channel] + eps)
         slope = dweight[channel] / (std * rows)
         explained = (x[row, channel] - center[channel] - offset[channel]) * slope + dbias[channel] / rows
-        dx[row, channel] = (upstream[row, channel] - explained) * (weight[channel] / std)
+        dx[row, channel] = (cotangent[row, channel] - explained) * (weight[channel] / std)
 
 
 @kernel(BatchNormInputGradient, "cuda", layouts=channels_last)
 def portable_batch_norm_input_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, x, *vectors, dx = as_rows(call)
+    cotangent, x, *vectors, dx = as_rows(call)
     number = x.dtype.type
-    launch_over(program, unnormalize, dx.size, upstream, x, tuple(vectors), number(call.op.eps), number(len(x)), dx)
+    launch_over(program, unnormalize, dx.size, cotangent, x, tuple(vectors), number(call.op.eps), number(len(x)), dx)

@@ -42,17 +42,17 @@ def windows_over(slide: Slide, cell: int, count: int) -> range:
 
 
 @cuda.jit
-def unpool(upstream: Array, x: Array, dx: Array, down: Slide, across: Slide) -> None:
+def unpool(cotangent: Array, x: Array, dx: Array, down: Slide, across: Slide) -> None:
     """Each cell collects from the windows that it wins, so overlapping windows need no atomics."""
     for index in my_share(dx.size):
         image, row, column, channel = unravel4(index, dx.shape)
         total = dx.dtype.type(0)
-        for y_row in windows_over(down, row, upstream.shape[1]):
-            for y_column in windows_over(across, column, upstream.shape[2]):
+        for y_row in windows_over(down, row, cotangent.shape[1]):
+            for y_column in windows_over(across, column, cotangent.shape[2]):
                 top, left = cell_under(down, y_row, 0), cell_under(across, y_column, 0)
                 _, best_row, best_column = winner(x, image, channel, top, left, down, across)
                 if best_row == row and best_column == column:
-                    total += upstream[image, y_row, y_column, channel]
+                    total += cotangent[image, y_row, y_column, channel]
         dx[image, row, column, channel] = total
 
 
@@ -94,11 +94,11 @@ def average(x: Array, y: Array, down: Slide, across: Slide) -> None:
 
 
 @cuda.jit
-def spread_average(upstream: Array, dx: Array, down: Slide, across: Slide) -> None:
+def spread_average(cotangent: Array, dx: Array, down: Slide, across: Slide) -> None:
     for index in my_share(dx.size):
         image, row, column, channel = unravel4(index, dx.shape)
-        rows, columns = windows_over(down, row, upstream.shape[1]), windows_over(across, column, upstream.shape[2])
-        total = sum_rectangle(upstream, image, channel, rows, columns)
+        rows, columns = windows_over(down, row, cotangent.shape[1]), windows_over(across, column, cotangent.shape[2])
+        total = sum_rectangle(cotangent, image, channel, rows, columns)
         dx[image, row, column, channel] = total / dx.dtype.type(down.taps * across.taps)
 
 

@@ -28,18 +28,18 @@ def sum_lists(values: Array, weight: Array, indices: Array, starts: Array, y: Ar
 
 
 @cuda.jit
-def dot_with_rows(upstream: Array, weight: Array, indices: Array, dvalues: Array) -> None:
+def dot_with_rows(cotangent: Array, weight: Array, indices: Array, dvalues: Array) -> None:
     for element in my_share(dvalues.size):
         row, k = split(element, dvalues.shape[1])
         index, total = indices[row, k], dvalues.dtype.type(0)
         if 0 <= index < weight.shape[0]:
             for column in range(weight.shape[1]):
-                total += upstream[row, column] * weight[index, column]
+                total += cotangent[row, column] * weight[index, column]
         dvalues[row, k] = total
 
 
 @cuda.jit
-def sum_weighted_terms(upstream: Array, values: Array, keys: Array, dweight: Array) -> None:
+def sum_weighted_terms(cotangent: Array, values: Array, keys: Array, dweight: Array) -> None:
     for element in my_share(dweight.size):
         index, column = split(element, dweight.shape[1])
         base, total = index * keys.size, dweight.dtype.type(0)
@@ -48,7 +48,7 @@ def sum_weighted_terms(upstream: Array, values: Array, keys: Array, dweight: Arr
             if place >= keys.size:
                 break
             row, k = split(place, values.shape[1])
-            total += values[row, k] * upstream[row, column]
+            total += values[row, k] * cotangent[row, column]
         dweight[index, column] = total
 
 
@@ -64,6 +64,6 @@ def portable_sparse_linear_value_gradient(program: CudaProgram, call: Call) -> N
 
 @kernel(SparseLinearWeightGradient, "cuda", layouts=fixed(output=OUTPUTS_LAST))
 def portable_sparse_linear_weight_gradient(program: CudaProgram, call: Call) -> None:
-    upstream, values, indices, dweight = map(as_matrix, call.stored)
+    cotangent, values, indices, dweight = map(as_matrix, call.stored)
     keys = sorted_keys(program, indices, call.op.in_features, wraps=False)
-    launch_over(program, sum_weighted_terms, dweight.size, upstream, values, keys, dweight)
+    launch_over(program, sum_weighted_terms, dweight.size, cotangent, values, keys, dweight)

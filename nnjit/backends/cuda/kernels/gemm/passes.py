@@ -26,23 +26,23 @@ def forward(window: Window, groups: int, x: Array, weight: Array, y: Array) -> P
     return Product(_patches(window, groups, x), _columns(groups, weight), _row_starts(y), groups)
 
 
-def weight_gradient(window: Window, groups: int, upstream: Array, x: Array, gradient: Array) -> Product:
-    return Product(_patches(window, groups, x).transposed(), _columns(groups, upstream), _row_starts(gradient), groups)
+def weight_gradient(window: Window, groups: int, cotangent: Array, x: Array, gradient: Array) -> Product:
+    return Product(_patches(window, groups, x).transposed(), _columns(groups, cotangent), _row_starts(gradient), groups)
 
 
-def input_gradient(window: Window, groups: int, upstream: Array, weight: Array, gradient: Array) -> Product:
+def input_gradient(window: Window, groups: int, cotangent: Array, weight: Array, gradient: Array) -> Product:
     """Strides and borders let only some taps reach a pixel. Pixels that the same taps reach make one section.
 
     So no work goes into zeros, and an infinite weight spoils only the pixels that it reaches.
     """
-    batch, channels = np.arange(len(upstream)), np.arange(weight.shape[2])
+    batch, channels = np.arange(len(cotangent)), np.arange(weight.shape[2])
     filters = np.arange(weight.shape[3] // groups)
     sections = list(itertools.product(_reaches(window, 0), _reaches(window, 1)))
     inputs = Axis.joining(Axis.over(gradient, batch, y.inputs, x.inputs, 0) for y, x in sections)
-    outputs = Axis.joining(Axis.over(upstream, batch, y.outputs, x.outputs, 0) for y, x in sections)
-    shifts = Axis.joining(Axis.over(upstream, 0, y.shifts, x.shifts, filters) for y, x in sections)
+    outputs = Axis.joining(Axis.over(cotangent, batch, y.outputs, x.outputs, 0) for y, x in sections)
+    shifts = Axis.joining(Axis.over(cotangent, 0, y.shifts, x.shifts, filters) for y, x in sections)
     taps = Axis.joining(Axis.over(weight, y.taps, x.taps, 0, filters) for y, x in sections)
-    left = Matrix(upstream, outputs, shifts, len(filters))
+    left = Matrix(cotangent, outputs, shifts, len(filters))
     right = Matrix(weight, Axis.over(weight, 0, 0, channels, 0), taps, len(filters))
     return Product(left, right, inputs.offsets, groups)
 

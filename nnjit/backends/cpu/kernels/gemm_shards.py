@@ -6,7 +6,7 @@ import numpy as np
 
 from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.elementwise import epilogue, launch_epilogue
-from nnjit.backends.cpu.kernels.product import PANEL_BYTES, PANEL_VECTORS, ROW_BLOCK, ROW_MULTIPLE, Product, multiply
+from nnjit.backends.cpu.kernels.gemm import PANEL_BYTES, PANEL_VECTORS, ROW_BLOCK, ROW_MULTIPLE, Product, multiply
 from nnjit.backends.cpu.kernels.reduce import launch_sum
 from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks
 from nnjit.backends.registry import Call

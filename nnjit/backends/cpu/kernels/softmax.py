@@ -12,7 +12,7 @@ from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import as_matrix
-from nnjit.ops.probability import Softmax
+from nnjit.ops.softmax import Softmax
 
 NANOSECONDS_AN_ELEMENT = 3
 

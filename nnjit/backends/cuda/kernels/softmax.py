@@ -14,7 +14,7 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import as_matrix
-from nnjit.ops.probability import Softmax
+from nnjit.ops.softmax import Softmax
 
 
 @cuda.jit
