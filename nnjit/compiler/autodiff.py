@@ -1,9 +1,14 @@
-"""Reverse-mode differentiation. The backward pass is ordinary nodes, added by each op's gradient rule."""
+"""Reverse-mode differentiation.
 
-from collections.abc import Sequence
+The backward pass is ordinary nodes, added by each op's gradient rule or through its decomposition. So it can be
+differentiated in turn.
+"""
 
-from nnjit.compiler.control_gradients import pull_back, zeros_for
-from nnjit.graph import Node, Value, scope
+from collections.abc import Container, Mapping, Sequence
+
+from nnjit.compiler.control_gradients import distinct, pull_back, zeros_for
+from nnjit.compiler.decompose import decomposition, has_decomposition
+from nnjit.graph import Node, Op, Value, scope
 from nnjit.graph.graph import ancestors
 from nnjit.ops.control import Control
 
@@ -21,10 +26,10 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
 
     totals: dict[Value, Value] = {}
 
-    def accumulate(values: Sequence[Value], shares: Sequence[Value | None]) -> None:
-        for value, share in zip(values, shares, strict=True):
-            if share is not None and value in active:
-                totals[value] = totals[value] + share if value in totals else share
+    def accumulate(values: Sequence[Value], terms: Sequence[Value | None]) -> None:
+        for value, term in zip(values, terms, strict=True):
+            if term is not None and value in active:
+                totals[value] = totals[value] + term if value in totals else term
 
     def total(value: Value) -> Value:
         if value in totals:
@@ -32,18 +37,30 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
         with scope(*value.node.scope):
             return zeros_for(value)
 
-    def shares_of(node: Node) -> Sequence[Value | None]:
+    def input_cotangents(node: Node) -> Sequence[Value | None]:
+        if type(node.op).gradient is Op.gradient and has_decomposition(node.op):
+            return _through_decomposition(node, totals, active)
         if not isinstance(node.op, Control):
             cotangent = tuple(map(total, node.outputs))
             return node.op.gradient(node, cotangent if len(cotangent) > 1 else cotangent[0])
         cotangents = {n: totals[value] for n, value in enumerate(node.outputs) if value in totals}
         reached = sorted({source for n in cotangents for source in node.op.sources[n]})
-        shares = pull_back(node, cotangents, [n for n in reached if node.inputs[n] in active], gradients)
-        return list(map(shares.get, range(len(node.inputs))))
+        terms = pull_back(node, cotangents, [n for n in reached if node.inputs[n] in active], gradients)
+        return list(map(terms.get, range(len(node.inputs))))
 
     accumulate(outputs, cotangents)
     for node in reversed(nodes):
         if any(value in totals for value in node.outputs) and not active.isdisjoint(node.inputs):
             with scope(*node.scope):
-                accumulate(node.inputs, shares_of(node))
+                accumulate(node.inputs, input_cotangents(node))
     return [total(value) for value in wrt]
+
+
+def _through_decomposition(node: Node, totals: Mapping[Value, Value], active: Container[Value]) -> list[Value | None]:
+    """The cotangents of the node's `active` inputs. The node stays, so that its kernel still runs the forward pass."""
+    inputs = [distinct(value) if value in active else value for value in node.inputs]
+    wanted = [new for new, old in zip(inputs, node.inputs, strict=True) if old in active]
+    pairs = zip(decomposition(node)(*inputs), node.outputs, strict=True)
+    outputs, cotangents = zip(*((new, totals[old]) for new, old in pairs if old in totals), strict=True)
+    found = dict(zip(wanted, gradients(outputs, cotangents, wanted), strict=True))
+    return [found.get(value) for value in inputs]

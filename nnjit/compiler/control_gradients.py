@@ -1,7 +1,7 @@
 """The gradients of branches, loops and foreign functions.
 
-That of a branch is a branch, and that of a loop is a loop that counts down. They read the values that the forward
-node gave out, so nothing is computed twice and no lifted function is called twice.
+A branch's gradient is a branch, and a loop's is a loop that runs the other way. They read the residuals that the
+forward node saved, so nothing is computed twice and no lifted function is called twice.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ ByPosition: TypeAlias = Mapping[int, Value]
 
 
 def pull_back(node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
-    """The gradients of the inputs at `wanted`, from those of some of the outputs."""
+    """The gradients of the inputs at `wanted`, given the cotangents of some of the outputs."""
     match node.op:
         case Cond():
             return _cond(node.op, node, cotangents, wanted, gradients)
@@ -43,7 +43,7 @@ def distinct(value: Value) -> Value:
 
 
 def _sketch(trace: Trace, forward: Graph, parameters: Sequence[Value], outputs: Sequence[Value]) -> Sketch:
-    """Views and variables are not given out, so the backward graph makes its own."""
+    """Views and variables are not saved as residuals, so the backward graph makes its own."""
     free = {node for node in forward.nodes if node.op.is_view or not node.inputs} - {x.node for x in forward.inputs}
     return Sketch(parameters, outputs, trace.effects, lambda node: node.trace is trace or node in free)
 
@@ -55,15 +55,15 @@ def _cond(op: Cond, node: Node, cotangents: ByPosition, wanted: Sequence[int], g
         outside.update(zip(graph.inputs, node.inputs[1:], strict=True))
         own = {n: cotangent for n, cotangent in cotangents.items() if n in given_out}
         with tracing() as trace:
-            shares = gradients([given_out[n] for n in own], list(own.values()), [graph.inputs[n - 1] for n in wanted])
-        sketches.append(_sketch(trace, graph, [], shares))
+            found = gradients([given_out[n] for n in own], list(own.values()), [graph.inputs[n - 1] for n in wanted])
+        sketches.append(_sketch(trace, graph, [], found))
     graphs, captured = closed_together(*sketches)
     backward = Node(Cond(*graphs), [node.inputs[0], *(outside.get(value, value) for value in captured)])
     return dict(zip(wanted, backward.outputs[1:], strict=False))
 
 
 def _loop(op: Loop, node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
-    """Its state is the gradient of the forward state, and a running sum for each captured value."""
+    """The backward loop's state is the cotangent of the forward state, and a running sum for each captured value."""
     if op.row_count(node.inputs) is None:
         raise TraceError(
             f"The gradient of {node} needs room for the values of every turn: give `while_loop` a `max_steps=`."
@@ -80,9 +80,9 @@ def _loop(op: Loop, node: Node, cotangents: ByPosition, wanted: Sequence[int], g
         rows = [placeholder(op.stacked[n].spec) for n in fed]
         ends = [*(body.outputs[n - 1] for n in carried), *map(op.stacked.__getitem__, fed)]
         positions = [*carried, *summed, *sliced]
-        shares = dict(zip(positions, gradients(ends, carries + rows, [body.inputs[n] for n in positions]), strict=True))
-        shares |= {n: total + shares[n] for n, total in zip(summed, sums, strict=True)}
-    sketch = _sketch(trace, body, [body.inputs[0], *carries, *sums, *rows], list(shares.values()))
+        found = dict(zip(positions, gradients(ends, carries + rows, [body.inputs[n] for n in positions]), strict=True))
+        found |= {n: total + found[n] for n, total in zip(summed, sums, strict=True)}
+    sketch = _sketch(trace, body, [body.inputs[0], *carries, *sums, *rows], list(found.values()))
 
     histories = {value: node.outputs[n] for n, value in reversed(op.stacked.items())}
     histories |= {body.inputs[n]: node.inputs[n] for n in sequences}
@@ -99,13 +99,13 @@ def _loop(op: Loop, node: Node, cotangents: ByPosition, wanted: Sequence[int], g
 
 
 def _chain(op: Chain, node: Node, cotangents: ByPosition, wanted: Sequence[int], gradients: Gradients) -> ByPosition:
-    """By `grad=` if there is one, and else that of the fallback, whichever link runs forward."""
+    """A foreign function's gradient: its `grad=`, or else its fallback's, whichever link runs forward."""
     if op.fallback and "grad" not in op.function.links:
         inputs = list(map(distinct, node.inputs))
         effects = trace.effects if (trace := TRACE.get()) else []
         count, outputs = len(effects), op.fallback(*inputs)
         del effects[count:]  # the forward node has had them
-        shares = gradients([outputs[n] for n in cotangents], list(cotangents.values()), [inputs[n] for n in wanted])
-        return dict(zip(wanted, shares, strict=True))
+        found = gradients([outputs[n] for n in cotangents], list(cotangents.values()), [inputs[n] for n in wanted])
+        return dict(zip(wanted, found, strict=True))
     every = [cotangents[n] if n in cotangents else zeros_for(value) for n, value in enumerate(node.outputs)]
-    return {n: share for n, share in enumerate(by_grad(op.function, op.signature, node, every)) if share is not None}
+    return {n: each for n, each in enumerate(by_grad(op.function, op.signature, node, every)) if each is not None}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nnjit.backends.device import Device, Settings, Work
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler.cost import work_of
+from nnjit.compiler.decompose import decomposition, runs_decomposed
 from nnjit.graph import Constant, Graph, Input, Node, Value, Variable
 from nnjit.ops.control import NO_LIMIT, Control, Loop
 
@@ -68,7 +69,7 @@ class Estimate:
                 self._cross(sites.get(value), HOST, value.spec.nbytes, 1)
 
     def total(self, choice: Mapping[str, str]) -> float:
-        """With each layer on the device that `choice` gives it."""
+        """The seconds in all, with each layer on the device that `choice` gives it."""
         transfers = (
             seconds
             for (source, target), seconds in self._transfers.items()
@@ -95,7 +96,7 @@ class Estimate:
         return {layer: choice[leader] for layer, leader in self._leaders.items() if leader in choice} | choice
 
     def _own_seconds(self) -> dict[str, dict[str, float]]:
-        """Each layer's, with its transfers to and from settled devices."""
+        """Each layer's seconds by device, with its transfers to and from settled devices."""
         own = {layer: seconds.copy() for layer, seconds in self.layers.items()}
         for sites, seconds in self._transfers.items():
             for free, settled in itertools.permutations(sites):
@@ -135,10 +136,22 @@ class Estimate:
                     self._cross(sites.get(value), site, value.spec.nbytes, turns)
             if isinstance(node.op, Control):
                 self._add_inside(node, site, asked, turns)
-            elif needs_kernel(node):
-                self._charge(site, work_of(node), turns * (PASSES if self.training else 1))
+            elif not site.device:
+                runs = turns * (PASSES if self.training else 1)
+                for each in self._devices:
+                    self.layers[layer][each.name] += runs * self._seconds(node, each)
             sites.update(dict.fromkeys(node.outputs, site))
         return sites
+
+    def _seconds(self, node: Node, device: Device) -> float:
+        """One run of a node: its kernel, or else all that its decomposition holds."""
+        if isinstance(node.op, Control):
+            wait = TRANSFER_SECONDS if device.name == self.gpu else 0
+            turn = sum(wait + sum(self._seconds(part, device) for part in graph.nodes) for graph in node.op.graphs)
+            return turn * (_turns(node.op, node) if isinstance(node.op, Loop) else 1)
+        if runs_decomposed(node, device, self._settings):
+            return sum(self._seconds(part, device) for part in decomposition(node).nodes)
+        return device.estimate(work_of(node), self._settings) if needs_kernel(node) else 0
 
     def _add_inside(self, node: Node, site: Site, asked: str | None, turns: int) -> None:
         """The host directs branches and loops, so a GPU waits for it once for each of their graphs, at every turn."""

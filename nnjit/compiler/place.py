@@ -8,6 +8,7 @@ from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device, own_gpu, warn_of_unused_gpu
 from nnjit.backends.registry import choose, needs_kernel
 from nnjit.compiler.blocks import Copies
+from nnjit.compiler.decompose import decomposition, has_decomposition, inline, runs_decomposed
 from nnjit.compiler.estimate import Estimate
 from nnjit.compiler.flatten import flatten
 from nnjit.errors import DeviceError
@@ -25,7 +26,7 @@ class Location(NamedTuple):
 
 
 class AutoDevices(NamedTuple):
-    """What "auto" means in a graph."""
+    """The device that "auto" chose for each layer of a graph."""
 
     layers: Mapping[str, str]
     elsewhere: str  # for what follows the layers, as a loss does
@@ -42,18 +43,31 @@ class Placer:
 
     def __init__(self, default: str, settings: Settings) -> None:
         self.default, self.settings = default, settings
-        self.notes: dict[str, None] = {}  # what kept "auto" from a GPU, and each foreign function's link
+        self.notes: dict[str, None] = {}  # for `explain`: what kept "auto" from a GPU, foreign links, decompositions
         self.kept: AutoDevices | None = None  # for graphs that share weights. Without it, each graph gets its own.
         if default != "auto":
             open_device(default)
 
     def __call__(self, graph: Graph) -> Graph:
-        device_for = partial(self._device_for, self.kept or self.choose(graph))
+        """The graph, flat and with a device on every node. What no kernel takes is replaced by its decomposition."""
+        return self._placed(graph, self.kept or self.choose(graph))
+
+    def _placed(self, graph: Graph, choice: AutoDevices) -> Graph:
+        device_for = partial(self._device_for, choice)
 
         def place(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
             return Node(node.op, inputs, Scope(node.scope.layer, device_for(node))).outputs
 
-        return flatten(graph, device_for, self.notes).rewrite(place)
+        def decomposed(node: Node) -> Graph | None:
+            if not has_decomposition(node.op) or not runs_decomposed(
+                node, device := open_device(node.device), self.settings
+            ):
+                return None
+            reasons = "; ".join(choose(node, device, self.settings).passed_over)
+            self.notes[f"{node} runs as its decomposition on {node.device}: {reasons}."] = None
+            return self._placed(decomposition(node), choice)
+
+        return inline(flatten(graph, device_for, self.notes).rewrite(place), decomposed)
 
     def has_choice(self, graph: Graph) -> bool:
         """Whether some of the graph is left to "auto", and there is a GPU for it."""
@@ -61,7 +75,7 @@ class Placer:
         return is_asked and self._gpu is not None
 
     def estimate(self, graph: Graph, training: bool = False) -> Estimate:
-        """Only for a graph that `has_choice`."""
+        """The time of each layer on each device. The graph must be one that `has_choice`."""
         return Estimate(graph, self._settled, (open_device("cpu"), self._gpu), self.settings, training)
 
     def choose(self, graph: Graph, training: bool = False) -> AutoDevices:
@@ -126,7 +140,15 @@ class Placer:
         if not needs_kernel(node) or isinstance(node.op, Control):
             return None
         kernel, passed_over = choose(node, device, self.settings)
-        return None if kernel else "; ".join(passed_over)
+        if kernel:
+            return None
+        if has_decomposition(node.op):
+            parts = (part for part in decomposition(node, name).all_nodes() if not part.op.on_host)
+            objections = [f"in its decomposition, {why}" for part in parts if (why := self._objection(part, name))]
+            if not objections:
+                return None
+            passed_over.append(objections[0])
+        return "; ".join(passed_over)
 
 
 def insert_transfers(graph: Graph, locations: Mapping[Variable, Location]) -> Graph:

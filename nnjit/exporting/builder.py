@@ -54,7 +54,7 @@ class Tensor(NDArrayOperatorsMixin):
     """A value in the ONNX graph. `==` compares elements, so look tensors up in sets, not in lists."""
 
     shape: Shape
-    """Only of those that stand for a value of nnjit's graph, as all inputs of a rule do."""
+    """Known only for a tensor that stands for a value of nnjit's graph, as every input of a rule does."""
 
     def __init__(self, builder: Builder, name: str, dtype: DTypeLike, array: np.ndarray | None = None) -> None:
         self.builder, self.dtype = builder, np.dtype(dtype)
@@ -137,7 +137,7 @@ class Body:
 
 
 class Builder:
-    """What it makes is named after the layer of the current scope. A step that nothing reads is dropped."""
+    """Collects the steps of an ONNX graph. Each is named after the layer in scope, and dropped if nothing reads it."""
 
     batch: Tensor
     """The batch size, as a vector of one element."""

@@ -70,33 +70,17 @@ def _(builder: Builder, op: Softmax, x: Tensor) -> Tensor:
     return builder.add("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
 
 
-def _by_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """Each in the shape that broadcasts along axis 1 of `x`."""
-    return [vector.reshape((*vector.shape, *[1] * (len(x.shape) - 2))) for vector in vectors]
-
-
-# ONNX's two normalisations hold `eps` as a float32, so in float64 they are spelled out.
+# ONNX's two normalisations hold `eps` as a float32, so in float64 the ops are left to their decompositions.
 
 
 @rule(norm.BatchNorm)
-def _(builder: Builder, op: norm.BatchNorm, x: Tensor, *vectors: Tensor) -> Tensor:
+def _(builder: Builder, op: norm.BatchNorm, x: Tensor, *vectors: Tensor) -> Tensor | None:
     center, offset, variance, weight, bias = vectors
-    if x.dtype == np.float32 and offset.array is not None and not offset.array.any():
-        return builder.add("BatchNormalization", x, weight, bias, center, variance, epsilon=op.eps)
-    center, offset, variance, weight, bias = _by_channel(x, *vectors)
-    return (x - center - offset) * (weight / np.sqrt(variance + op.eps)) + bias
+    if x.dtype != np.float32 or offset.array is None or offset.array.any():
+        return None
+    return builder.add("BatchNormalization", x, weight, bias, center, variance, epsilon=op.eps)
 
 
 @rule(LayerNorm)
-def _(builder: Builder, op: LayerNorm, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if x.dtype == np.float32:
-        return builder.add("LayerNormalization", x, weight, bias, epsilon=op.eps)
-    distance = x - builder.add("ReduceMean", x, [-1])
-    return distance / np.sqrt(builder.add("ReduceMean", distance * distance, [-1]) + op.eps) * weight + bias
-
-
-@rule(norm.Spread)
-def _(builder: Builder, op: norm.Spread, x: Tensor, center: Tensor) -> list[Tensor]:
-    distance, axes = x - _by_channel(x, center)[0], [0, *range(2, len(x.shape))]
-    offset, square = (builder.add("ReduceMean", term, axes, keepdims=0) for term in (distance, distance * distance))
-    return [offset, np.maximum(square - offset * offset, 0)]
+def _(builder: Builder, op: LayerNorm, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
+    return builder.add("LayerNormalization", x, weight, bias, epsilon=op.eps) if x.dtype == np.float32 else None

@@ -1,18 +1,21 @@
-"""The table that says what each op becomes in ONNX, or why it cannot be exported."""
+"""The table that says what each op becomes in ONNX, or why it cannot be exported. Any other op is decomposed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnjit.compiler.decompose import decomposition, has_decomposition
 from nnjit.exporting.builder import Body, Builder, Tensor
 from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Value, Variable, scope
-from nnjit.ops import conv, dense, host, index, norm, pool, slices, sparse
+from nnjit.ops import conv, dense, host, index, pool, slices, sparse
 from nnjit.ops.control import Cond, Loop
-from nnjit.ops.layer_norm import LayerNormInputGradient
 
 Rule: TypeAlias = Callable[..., Any]
-"""`rule(builder, op, *inputs)` gives a tensor, or a list of them for an op with several outputs."""
+"""`rule(builder, op, *inputs)` gives a tensor, or a list of them for an op with several outputs.
+
+If the op has a decomposition, its rule may give None to leave a node to that.
+"""
 
 RULES: dict[type[Op], Rule] = {}
 
@@ -29,9 +32,6 @@ REFUSALS: dict[type[Op], str] = {
             dense.LinearInputGradient,
             dense.LinearWeightGradient,
             index.TakeGradient,
-            norm.BatchNormInputGradient,
-            norm.BatchNormWeightGradients,
-            LayerNormInputGradient,
             pool.AvgPool2dGradient,
             pool.MaxPool2dGradient,
             slices.SliceGradient,
@@ -58,6 +58,8 @@ def obstacles(graph: Graph) -> Iterator[str]:
             yield f"{node}: {objection}"
         for inner in node.op.graphs:
             yield from obstacles(inner)
+        if type(node.op) not in RULES and has_decomposition(node.op):
+            yield from (f"{node}: in its decomposition, {line}" for line in obstacles(decomposition(node)))
 
 
 def _objection(node: Node, graph: Graph) -> str | None:
@@ -71,9 +73,9 @@ def _objection(node: Node, graph: Graph) -> str | None:
         for_gradient = (value for position, value in enumerate(node.outputs) if position not in results)
         if any(graph.consumers[value] or value in set(graph.outputs) for value in for_gradient):
             return "its gradient is taken, and only forward passes are exported"
-    if type(op) in RULES or type(op) in SOURCES:
+    if type(op) in RULES or type(op) in SOURCES or has_decomposition(op):
         return None
-    return REFUSALS.get(type(op), "an op of your own has no ONNX form; write it with `nj.ops`")
+    return REFUSALS.get(type(op), "an op of your own has no ONNX form; give it a `decompose` method")
 
 
 def model_body(graph: Graph, weights: Mapping[str, np.ndarray]) -> Body:
@@ -103,7 +105,10 @@ def translated(
             elif isinstance(op, Constant):
                 tensors[node.output] = builder.constant(op.array, op.array.dtype)
             elif not isinstance(op, Input):
-                made = RULES[type(op)](builder, op, *(tensors[value] for value in node.inputs))
+                operands = [tensors[value] for value in node.inputs]
+                made = RULES[type(op)](builder, op, *operands) if type(op) in RULES else None
+                if made is None:
+                    made = translated(builder, decomposition(node), operands)
                 # Of a branch's or a loop's outputs, those that only its gradient reads are None or left off.
                 pairs = zip(node.outputs, [made] if isinstance(made, Tensor) else made, strict=False)
                 tensors |= {value: tensor.with_shape(value.shape) for value, tensor in pairs if tensor is not None}

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from nnjit.graph import Layout, Op, Spec, Value
+from nnjit.graph import Layout, Node, Op, Spec, Value
 from nnjit.ops.checks import require_floats
 
 
@@ -18,7 +18,7 @@ class Ranks(Protocol):
     size: int
 
     def _add_up(self, vector: np.ndarray) -> None:
-        """Replace it with its sum over the ranks."""
+        """Replace `vector` with its sum over the ranks."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class AllReduce(Op):
         parts = np.split(vector, list(itertools.accumulate(array.size for array in arrays))[:-1])
         return tuple(part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True))
 
+    def gradient(self, node: Node, cotangent: Value | tuple[Value, ...]) -> tuple[Value, ...]:
+        """The objective is the sum of the ranks' own, and each of those depends on every rank's terms."""
+        return Node(self, cotangent if isinstance(cotangent, tuple) else [cotangent]).outputs
+
 
 class Shard(NamedTuple):
     """One rank's part of a batch. A batch with fewer rows than there are ranks goes whole to each."""
@@ -62,7 +66,7 @@ class Shard(NamedTuple):
 
     @property
     def shares(self) -> np.ndarray:
-        """What each rank's mean counts for in that of the batch."""
+        """Each rank's fraction of the rows: the weight of its mean in the mean of the whole batch."""
         counts = np.array([len(self.rows_of(rank)) for rank in range(self.ranks.size)])
         return counts / counts.sum()
 
@@ -71,6 +75,6 @@ class Shard(NamedTuple):
         return float(self.shares[self.ranks.rank])
 
     def summed(self, *values: Value, layouts: Sequence[Layout] = ()) -> tuple[Value, ...]:
-        """Over the ranks, in one all-reduce. Values beyond the given `layouts` travel in row-major order."""
+        """Each value summed over the ranks, in one all-reduce. Those beyond `layouts` travel in row-major order."""
         rest = [tuple(range(value.ndim)) for value in values[len(layouts) :]]
         return AllReduce(self.ranks, (*layouts, *rest))(*values)

@@ -3,12 +3,13 @@
 The references split channels into groups, and name the axes n (batch), g (group), c (channel), f (filter).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph import Batched, Node, Op, Spec, Value
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
@@ -18,7 +19,7 @@ from nnjit.options import whole_length
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """The settings that the three passes share."""
+    """The settings that the forward op and its two backward ops share."""
 
     window: Window
     groups: int
@@ -39,7 +40,7 @@ class Conv2d(Convolution, saved_as="op.conv2d"):
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
         require_floats(x, weight, *bias)
         self.window.check(x)
-        if weight.ndim != 4:
+        if weight.ndim != 4 or isinstance(weight.shape[0], Batched):
             raise ShapeError(f"expected a weight (out, in / groups, height, width), but got {weight.shape}")
         channels, filters = x.shape[1], weight.shape[0]
         if self.groups < 1 or channels % self.groups or filters % self.groups or not filters:
@@ -62,6 +63,9 @@ class Conv2d(Convolution, saved_as="op.conv2d"):
         weight_gradient = Conv2dWeightGradient(self.window, self.groups)(cotangent, x)
         return [Conv2dInputGradient(self.window, self.groups)(cotangent, weight), weight_gradient, *bias_gradient]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
+
 
 @dataclass(frozen=True)
 class Conv2dInputGradient(Convolution):
@@ -80,6 +84,14 @@ class Conv2dInputGradient(Convolution):
         for tap, cells in self.window.taps():
             gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", cotangent, filters[..., *tap])
         return padded[..., *self.window.interior]
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        dy, weight = node.inputs
+        settings = self.window, self.groups
+        return [Conv2d(*settings)(cotangent, weight), Conv2dWeightGradient(*settings)(dy, cotangent)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,11 @@ class Conv2dWeightGradient(Convolution):
         for tap, cells in self.window.taps():
             gradient[..., *tap] = np.einsum("ngfhw,ngchw->gfc", cotangent, padded[..., *cells])
         return weight
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        dy, x = node.inputs
+        settings = self.window, self.groups
+        return [Conv2d(*settings)(x, cotangent), Conv2dInputGradient(*settings)(dy, cotangent)]
 
 
 @array_function("x", "weight", "bias")

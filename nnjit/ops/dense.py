@@ -1,5 +1,6 @@
 """The linear layer's three matrix products. Any axes before the last are rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,9 @@ class Linear(Op, saved_as="op.linear"):
         weight_gradient = LinearWeightGradient()(cotangent, x)
         return [LinearInputGradient()(cotangent, weight), weight_gradient, *bias_gradient]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
+
 
 @dataclass(frozen=True)
 class LinearInputGradient(Op):
@@ -48,8 +52,11 @@ class LinearInputGradient(Op):
         return cotangent @ weight
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
-        first, weight = node.inputs
-        return [Linear()(cotangent, weight), LinearWeightGradient()(first, cotangent)]
+        dy, weight = node.inputs
+        return [Linear()(cotangent, weight), LinearWeightGradient()(dy, cotangent)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,8 @@ class LinearWeightGradient(Op):
         return cotangent.reshape(-1, cotangent.shape[-1]).T @ x.reshape(-1, x.shape[-1])
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
-        first, x = node.inputs
-        return [Linear()(x, cotangent), LinearInputGradient()(first, cotangent)]
+        dy, x = node.inputs
+        return [Linear()(x, cotangent), LinearInputGradient()(dy, cotangent)]
 
 
 @array_function("x", "weight", "bias")

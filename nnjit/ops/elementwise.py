@@ -55,6 +55,9 @@ class Map(Op, saved_as="op.map"):
             gradients.append(cast(sum_to(broadcast_to(gradient, upstream.shape), operand.shape), operand.dtype))
         return gradients
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
+
 
 IDENTITY = Formula.trace(lambda x: x, 1, "cast")
 

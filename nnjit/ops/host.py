@@ -52,7 +52,7 @@ class Signature:
     is_bare: bool  # whether the function returns one array, not a tuple
 
     def results_for(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """With the batch size that `inputs` have, if they have one by now."""
+        """The results' specs, with the batch size that `inputs` have, if they have one by now."""
         pairs = (zip(old.shape, new.shape, strict=False) for old, new in zip(self.arguments, inputs, strict=False))
         sizes = [n // old.multiple for pair in pairs for old, n in pair if isinstance(old, Batched) and type(n) is int]
         return [spec.with_batch(sizes[0]) if sizes else spec for spec in self.results]
@@ -164,11 +164,16 @@ class HostCall(Op, saved_as="op.host_call"):
 
 
 def by_grad(function: Opaque, signature: Signature, node: Node, cotangents: Sequence[Value]) -> list[Value | None]:
-    if "grad" not in function.links or getattr(node.op, "link", None) == "grad":
+    if isinstance(node.op, HostCall) and node.op.link == "grad":
+        raise TraceError(
+            f"There is no second derivative for `{function.__name__}`: its `grad=` cannot be differentiated. Write the "
+            "function with `nj.ops`, or give `foreign` such a `fallback=` and no `grad=`."
+        )
+    if "grad" not in function.links:
         raise TraceError(f"There is no gradient for {node}. Give `lift` or `foreign` one with `grad=`.")
     arguments = node.inputs[: len(signature.arguments)]
-    shares = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *cotangents]).outputs
-    return [*shares, *[None] * (len(node.inputs) - len(arguments))]
+    gradients = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *cotangents]).outputs
+    return [*gradients, *[None] * (len(node.inputs) - len(arguments))]
 
 
 @dataclass(frozen=True, eq=False)

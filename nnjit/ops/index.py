@@ -1,12 +1,14 @@
 """Looking up slices of a table by an array of indices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value
+from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.shape import reshape
@@ -26,6 +28,11 @@ def _rows(indices: np.ndarray, length: int, wraps: bool) -> np.ndarray:
     """The row that each index names, or `length` for none."""
     rows = np.where(wraps & (indices < 0), indices + length, indices)
     return np.where((rows >= 0) & (rows < length), rows, length)
+
+
+def if_in_range(indices: Value, lowest: int, length: int, inside: Value, outside: int) -> Value:
+    """`inside` where lowest <= indices < length, and `outside` elsewhere."""
+    return where((indices >= constant(lowest)) & (indices < constant(length)), inside, outside)
 
 
 class IndexRange(NamedTuple):
@@ -65,10 +72,13 @@ class Take(Lookup, saved_as="op.take"):
         table, indices = node.inputs
         return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(cotangent, indices), None]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axis != 0 or not batched[0]
+
 
 @dataclass(frozen=True)
 class TakeGradient(Op):
-    """(cotangent, indices) -> the gradient of a table with `length` slices. Each adds up its terms in their order."""
+    """(cotangent, indices) -> the gradient of a table with `length` slices. Repeated indices add up in order."""
 
     axis: int
     wraps: bool
@@ -88,6 +98,13 @@ class TakeGradient(Op):
         places: Any = (*[slice(None)] * self.axis, _rows(indices, self.length, self.wraps))
         np.add.at(extended, places, cotangent)
         return extended.take(np.arange(self.length), self.axis)
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        """An index out of range added nothing, so its term gets 0, and not the NaN that `Take` gives."""
+        terms, indices = node.inputs
+        aligned = reshape(indices, (*indices.shape, *[1] * (terms.ndim - self.axis - indices.ndim)))
+        taken = Take(self.axis, self.wraps)(cotangent, indices)
+        return [if_in_range(aligned, -self.length if self.wraps else 0, self.length, taken, 0), None]
 
 
 def checked_indices(indices: Any, length: int | Batched, wraps: bool, pads: bool = False) -> Any:

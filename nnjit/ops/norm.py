@@ -4,7 +4,10 @@ It keeps a mean in two parts: a `center`, and the small `offset` that rounding l
 of it. `x - center - offset` is then exact even where the values differ only in their last digits.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +16,12 @@ from nnjit.graph import Batched, Node, Op, Spec, Value, constant
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.collective import Shard
+from nnjit.ops.creation import length_value
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.layer_norm import layer_norm as layer_norm  # pickles of release 1 look for it here
 from nnjit.ops.plumbing import Unchanged
+from nnjit.ops.shape import reshape
 from nnjit.options import non_negative
 
 
@@ -31,12 +36,22 @@ def _per_channel(x: Spec, **vectors: Spec) -> Spec:
 
 
 def _rows(x: np.ndarray) -> np.ndarray:
-    """With the channels last, so that vectors broadcast along them."""
+    """`x` with the channels last, so that vectors broadcast along them."""
     return np.moveaxis(x, 1, -1)
 
 
 def _total(rows: np.ndarray) -> np.ndarray:
     return rows.sum(tuple(range(rows.ndim - 1)))
+
+
+def _by_channel(vector: Value, x: Value) -> Value:
+    """`vector` in the shape that broadcasts along the channels of `x`."""
+    return reshape(vector, (*vector.shape, *[1] * (x.ndim - 2)))
+
+
+def _other_axes(x: Value) -> list[int]:
+    """Every axis of `x` but the channels."""
+    return [axis for axis in range(x.ndim) if axis != 1]
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,11 @@ class Spread(Op, saved_as="op.spread"):
         offset = _total(distance) / count
         return offset, np.maximum(_total(distance**2) / count - offset**2, 0)
 
+    def decompose(self, x: Value, center: Value) -> tuple[Value, Value]:
+        distance = x - _by_channel(center, x)
+        offset = reduce.mean(distance, _other_axes(x))
+        return offset, reduce.mean((distance - _by_channel(offset, x)) ** 2, _other_axes(x))
+
 
 @dataclass(frozen=True)
 class Pooled(Unchanged):
@@ -65,11 +85,11 @@ class Pooled(Unchanged):
 
 @dataclass(frozen=True)
 class Normalization(Op):
-    """What the passes share."""
+    """The base of batch norm's forward and backward ops."""
 
     eps: float
 
-    def _std(self, variance: np.ndarray) -> np.ndarray:
+    def _std(self, variance: Any) -> Any:
         return np.sqrt(variance + self.eps)
 
 
@@ -85,7 +105,16 @@ class BatchNorm(Normalization, saved_as="op.batch_norm"):
         center, offset, variance, weight, bias = vectors
         return np.moveaxis((_rows(x) - center - offset) * (weight / self._std(variance)) + bias, -1, 1)
 
+    def decompose(self, x: Value, *vectors: Value) -> Value:
+        center, offset, variance, weight, bias = (_by_channel(vector, x) for vector in vectors)
+        return (x - center - offset) * (weight / self._std(variance)) + bias
+
     def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        """Where the statistics are those of x, their part of this node's gradient is folded into that of x.
+
+        That is exact at every order: the backward ops take the statistics as inputs, and the cotangents that they
+        give them reach x through `Spread`.
+        """
         x, center, offset, variance, weight, _ = node.inputs
         dweight, dbias = BatchNormWeightGradients(self.eps)(cotangent, x, center, offset, variance)
         spread = variance.node
@@ -96,7 +125,6 @@ class BatchNorm(Normalization, saved_as="op.batch_norm"):
             dx = BatchNormInputGradient(self.eps)(cotangent, x, center, offset, variance, weight, *sums)
             return [dx, None, None, None, dweight, dbias]
         if isinstance(spread.op, Spread) and offset.node is spread and set(spread.inputs) == {x, center}:
-            # The statistics are those of x itself, so one pass gives its whole gradient, their share included.
             dx = BatchNormInputGradient(self.eps)(cotangent, x, center, offset, variance, weight, dweight, dbias)
             return [dx, None, None, None, dweight, dbias]
         zeros = constant(np.zeros(center.shape), x.dtype)
@@ -105,6 +133,9 @@ class BatchNorm(Normalization, saved_as="op.batch_norm"):
         dmean = elementwise(lambda g, w, v: -g * w / np.sqrt(v), dbias, weight, padded, name="mean gradient")
         dvariance = elementwise(lambda g, w, v: -0.5 * g * w / v, dweight, weight, padded, name="variance gradient")
         return [dx, dmean, dmean, dvariance, dweight, dbias]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -119,6 +150,12 @@ class BatchNormWeightGradients(Normalization):
     def reference(self, cotangent: np.ndarray, x: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         center, offset, variance = vectors
         return _total(_rows(cotangent) * (_rows(x) - center - offset)) / self._std(variance), _total(_rows(cotangent))
+
+    def decompose(
+        self, cotangent: Value, x: Value, center: Value, offset: Value, variance: Value
+    ) -> tuple[Value, Value]:
+        distance, axes = x - _by_channel(center, x) - _by_channel(offset, x), _other_axes(x)
+        return reduce.sum(cotangent * distance, axes) / self._std(variance), reduce.sum(cotangent, axes)
 
 
 @dataclass(frozen=True)
@@ -137,6 +174,12 @@ class BatchNormInputGradient(Normalization):
         std, count = self._std(variance), x.size // max(len(center), 1)
         explained = (_rows(x) - center - offset) * (dweight / (std * count)) + dbias / count
         return np.moveaxis((_rows(cotangent) - explained) * (weight / std), -1, 1)
+
+    def decompose(self, cotangent: Value, x: Value, *vectors: Value) -> Value:
+        center, offset, variance, weight, dweight, dbias = (_by_channel(vector, x) for vector in vectors)
+        std, count = self._std(variance), length_value(math.prod(x.shape[axis] for axis in _other_axes(x)) or 1)
+        explained = (x - center - offset) * (dweight / (std * count)) + dbias / count
+        return (cotangent - explained) * (weight / std)
 
 
 def _filled(x: Value, number: float) -> Value:
@@ -167,8 +210,8 @@ def batch_norm(
 def batch_norm_training(
     x: Value, weight: Value | None, bias: Value | None, eps: float, shard: Shard | None = None
 ) -> tuple[Value, Value, Value]:
-    """Normalise by the batch's own statistics. Gives (y, mean, biased variance); only y is for differentiating."""
-    mean = reduce.mean(x, [axis for axis in range(x.ndim) if axis != 1])
+    """Normalise by the batch's own statistics. Gives (y, mean, biased variance)."""
+    mean = reduce.mean(x, _other_axes(x))
     offset, variance = Spread()(x, mean)
     if shard:
         mean, offset, variance = _pooled(shard, mean, offset, variance)

@@ -4,16 +4,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnjit.graph import Layout, Op, Spec
+from nnjit.graph import Layout, Node, Op, Spec, Value
 from nnjit.scalar import Formula
 
 
 class Unchanged(Op):
+    """The base of ops whose output equals their input."""
+
     def infer(self, x: Spec) -> Spec:
         return x
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [cotangent]
 
 
 @dataclass(frozen=True)

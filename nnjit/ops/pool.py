@@ -1,20 +1,25 @@
 """Pooling by the maximum and by the mean, and their gradients."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.ops import reduce
+from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import require_floats, require_gradient
 from nnjit.ops.dispatch import array_function
+from nnjit.ops.index import Take
+from nnjit.ops.shape import reshape
 from nnjit.ops.window import PairLike, Window, along_row, as_images, as_sequences, image_size
 
 
 @dataclass(frozen=True)
 class Pooling(Op):
-    """What the passes share. Every window covers some of the image, and none is dilated."""
+    """The base of the pools and their backward ops. Every window covers some of the image, and none is dilated."""
 
     window: Window
 
@@ -28,6 +33,9 @@ class Pooling(Op):
             if any(2 * border > size for border, size in zip(borders, window.size, strict=True)):
                 raise ShapeError(f"padding {borders} is more than half of the window {window.size}")
         return x.with_shape((*x.shape[:2], *window.output))
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,10 @@ class MaxPool2d(Pooling, saved_as="op.max_pool2d"):
 
 @dataclass(frozen=True)
 class MaxPool2dGradient(Pooling):
-    """(cotangent, x) -> the gradient of x. A window's goes to its first NaN or maximum, never to padding."""
+    """(cotangent, x) -> the gradient of x.
+
+    Each window's cotangent goes to its first NaN or maximum, never to padding.
+    """
 
     def infer(self, cotangent: Spec, x: Spec) -> Spec:
         require_gradient(cotangent, self._pooled(x))
@@ -63,6 +74,25 @@ class MaxPool2dGradient(Pooling):
             gradient[..., *cells] += np.where(wins, cotangent, 0)
             unclaimed &= ~wins
         return gradient[..., *self.window.interior]
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        """Each window reads the cotangent at its winner. A small change of x changes no winner."""
+        x, cells = node.inputs[1], constant(self._cells())
+        of_x, of_cotangent = (
+            Take(2)(reshape(each, (*x.shape[:2], math.prod(x.shape[2:]))), cells) for each in (x, cotangent)
+        )
+        winners, taps = reduce.argmax(of_x, -1, keepdims=True), constant(np.arange(cells.shape[-1]))
+        return [reduce.sum(where(winners == taps, of_cotangent, 0), -1), None]
+
+    def _cells(self) -> np.ndarray:
+        """(height, width, taps): the cells of the flattened image under each window.
+
+        A tap on padding repeats the window's first cell, which leaves the first maximum in the same cell.
+        """
+        count = math.prod(self.window.image)
+        numbered = self.window.pad(np.arange(count).reshape(self.window.image), fill=count)
+        cells = np.stack([numbered[under] for _, under in self.window.taps()], axis=-1)
+        return np.where(cells == count, cells.min(-1, keepdims=True), cells)
 
 
 @dataclass(frozen=True)
@@ -94,6 +124,9 @@ class AvgPool2dGradient(Pooling):
         for _, cells in self.window.taps():
             gradient[..., *cells] += cotangent
         return gradient[..., *self.window.interior] / math.prod(self.window.size)
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [AvgPool2d(self.window)(cotangent)]
 
 
 def _pool2d(op: type[Pooling], x: Value, size: PairLike, stride: PairLike | None, padding: PairLike | str) -> Value:

@@ -1,5 +1,6 @@
 """The matrix product, `@`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,9 @@ class Matmul(Op, saved_as="op.matmul"):
         a, b = node.inputs
         da, db = self(cotangent, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), cotangent)
         return [reduce.sum_to(da, a.shape), reduce.sum_to(db, b.shape)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
 
 
 @array_function("a", "b")

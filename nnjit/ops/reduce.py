@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -58,6 +59,9 @@ class Reduce(Op, saved_as="op.reduce"):
             cotangent = cotangent / constant(math.prod(x.shape[axis] for axis in self.axes), x.dtype)
         return [broadcast_to(_with_unit_axes(cotangent, x, self.axes), x.shape)]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return 0 not in self.axes
+
 
 @dataclass(frozen=True)
 class Broadcast(Op, saved_as="op.broadcast"):
@@ -86,6 +90,9 @@ class SquaredNorm(Op):
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return np.sum([np.square(array).sum() for array in arrays])
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [2 * cotangent * x for x in node.inputs]
 
 
 def broadcast_to(x: Value, shape: tuple[int, ...]) -> Value:

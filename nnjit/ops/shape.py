@@ -39,6 +39,9 @@ class Reshape(Op, saved_as="op.reshape"):
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         return [reshape(cotangent, node.inputs[0].shape)]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Transpose(Op, saved_as="op.transpose"):
@@ -55,6 +58,9 @@ class Transpose(Op, saved_as="op.transpose"):
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         return [transpose(cotangent, np.argsort(self.axes).tolist())]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axes[0] == 0
 
 
 @array_function("x")

@@ -21,7 +21,7 @@ def _with_length(x: Spec, axis: int, length: int | Batched) -> Spec:
 
 @dataclass(frozen=True)
 class Slicing(Op):
-    """What the two passes share: evenly spaced places along an axis."""
+    """The settings of a slice and of its backward op: evenly spaced places along an axis."""
 
     axis: int
     start: int
@@ -36,6 +36,9 @@ class Slicing(Op):
 
     def _key(self, count: int) -> tuple[Any, ...]:
         return (*[slice(None)] * self.axis, self.start + self.step * np.arange(count))
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axis != 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ class Concatenate(Op, saved_as="op.concatenate"):
         counts = [value.shape[self.axis] for value in node.inputs]
         starts = itertools.accumulate(counts, initial=0)
         return [Slice(self.axis, start, 1, count)(cotangent) for start, count in zip(starts, counts, strict=False)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axis != 0
 
 
 def _joined(name: str, join: Callable[..., Value], arrays: Sequence[Any]) -> Any:

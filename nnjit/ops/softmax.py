@@ -1,5 +1,6 @@
 """Softmax and its logarithm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,9 @@ class Softmax(Op, saved_as="op.softmax"):
         total = reduce.sum(cotangent if self.log else cotangent * y, self.axis, keepdims=True)
         rule = (lambda g, y, total: g - np.exp(y) * total) if self.log else (lambda g, y, total: y * (g - total))
         return [elementwise(rule, cotangent, y, total, name=f"{self.name} gradient")]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axis != 0
 
 
 @array_function("x")

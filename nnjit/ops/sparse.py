@@ -3,6 +3,7 @@
 The lists lie along the last axis. Any axes before it are rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from nnjit.graph import Node, Op, Spec, Value, constant
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.creation import astype, ones_like
 from nnjit.ops.dispatch import array_function, as_array
-from nnjit.ops.index import IndexRange, Lookup, checked_indices
+from nnjit.ops.index import IndexRange, Lookup, checked_indices, if_in_range
 from nnjit.ops.reduce import sum_to
 
 PADDING = -1
@@ -56,6 +57,9 @@ class SparseLinear(Lookup, saved_as="op.sparse_linear"):
         dweight = SparseLinearWeightGradient(weight.shape[1])(cotangent, values, indices)
         return [SparseLinearValueGradient()(cotangent, weight, indices), dweight, None, sum_to(cotangent, start.shape)]
 
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not batched[1]
+
 
 @dataclass(frozen=True)
 class SparseLinearValueGradient(Op):
@@ -69,6 +73,14 @@ class SparseLinearValueGradient(Op):
     def reference(self, cotangent: np.ndarray, weight: np.ndarray, indices: np.ndarray) -> np.ndarray:
         products = (cotangent[..., None, :] * _columns(weight, indices)).sum(-1)
         return np.where((indices >= 0) & (indices < weight.shape[1]), products, 0)
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        dy, weight, indices = node.inputs
+        dweight = SparseLinearWeightGradient(weight.shape[1])(dy, cotangent, indices)
+        return [_product_in_range(cotangent, weight, indices), dweight, None]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not batched[1]
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,19 @@ class SparseLinearWeightGradient(Op):
         columns = np.zeros((self.in_features, cotangent.shape[-1]))
         np.add.at(columns, indices[counts], (values[..., None] * cotangent[..., None, :])[counts])
         return columns.T
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        dy, values, indices = node.inputs
+        return [
+            _product_in_range(values, cotangent, indices),
+            SparseLinearValueGradient()(dy, cotangent, indices),
+            None,
+        ]
+
+
+def _product_in_range(values: Value, weight: Value, indices: Value) -> Value:
+    """`SparseLinear` with no bias, in which an index out of range adds nothing, as in the backward ops."""
+    return _sparse_linear(if_in_range(indices, 0, weight.shape[1], indices, PADDING), values, weight, None)
 
 
 def sparse_linear(indices: Any, values: Any, weight: Any, start: Any = None) -> Any:
