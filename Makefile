@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest -n 2 --dist worksteal
 NOTEBOOKS := PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python notebooks/run.py
 CORE := --ignore tests/card --ignore tests/hosts --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
 
-.PHONY: demo test test-all test-oldest test-integrations test-packaging test-peers test-card test-arm test-windows
+.PHONY: demo test test-all test-random test-oldest test-integrations test-packaging test-peers test-card test-arm test-windows
 .PHONY: lint docs notebooks refresh-notebooks accuracy bench bench-neighbours card test-gpu
 
 demo: $(VENV)/.plot
@@ -19,6 +19,13 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(PYTEST) $(CORE)
+
+# The tests of `test`, with new and more examples. SEED repeats a run, and ARGS goes to pytest.
+test-random: $(VENV)/.test
+	@seed=$(or $(SEED),$$($(VENV)/bin/python -c "import secrets; print(secrets.randbelow(2**31))")); \
+	repeat="The seed is $$seed. To repeat this run: make test-random SEED=$$seed"; echo "$$repeat"; \
+	NNJIT_TEST_SEED=$$seed $(PYTEST) --hypothesis-seed=$$seed --timeout=3000 -m "not full" $(CORE) $(ARGS); \
+	status=$$?; echo "$$repeat"; exit $$status
 
 # The same tests as `test`, on the oldest packages that are supported. They need Python 3.11 or 3.12.
 test-oldest: $(OLDEST)/.test

@@ -10,12 +10,14 @@ from nnjit.backends.cuda import open_device
 from nnjit.backends.devices import warn_of_unused_gpu
 from nnjit.errors import DeviceError
 from tests import gpu_rig
+from tests.seeds import RANDOM_SEED
 
 # No deadline, since an example may compile a kernel. The fixtures below hold no state between examples.
 settings.register_profile(
     "seeded", derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+settings.register_profile("random", settings.get_profile("seeded"), derandomize=False, max_examples=150, database=None)
+settings.load_profile("seeded" if RANDOM_SEED is None else "random")
 
 # A shell's background jobs inherit a deaf ear to Ctrl-C, and some tests wait for one.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import nnjit as nj
+from tests.checks import assert_within
 
 
 def mlp(*widths, device="cpu", inputs=4, **options):
@@ -50,6 +51,7 @@ def assert_same(actual, expected):
 
 
 def assert_near(actual, expected, tolerance=1e-5):
+    """Dicts of arrays, each relative to its own size."""
     assert actual.keys() == expected.keys()
     for name in expected:
-        np.testing.assert_allclose(actual[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
+        assert_within(actual[name], expected[name], tolerance, name=name)

@@ -6,18 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nnjit.backends.device import Settings
 from nnjit.backends.reference import widened
-from nnjit.compiler import vjp
+from nnjit.compiler import gradients, new_engine, vjp
+from nnjit.compiler.decompose import decomposition, has_decomposition
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DataError
-from nnjit.graph import Op
+from nnjit.graph import Node, Op, Value, constant
 from nnjit.ops.dispatch import as_array
 from nnjit.options import whole_number
-from nnjit.testing.comparison import ROUNDED_TOLERANCE, assert_close, blaming, devices_to_check, run
+from nnjit.testing.cancellation import term_sizes
+from nnjit.testing.comparison import (
+    ROUNDED_TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    blaming,
+    devices_to_check,
+    run,
+    traced,
+)
 from nnjit.testing.maker import Case, Recipe, samples
 
 STEP = 1e-6  # of finite differences: in float64, both rounding and curvature then err by about 1e-10
 DIRECTIONS = 2
+OTHER_STEPS, NOISE_MARGIN = (0.37, 0.61, 1.7), 4  # multiples of STEP; and of the noise that they show
 
 
 def check_op(
@@ -30,8 +42,9 @@ def check_op(
     precision: str = "full",
     dtypes: Sequence[DTypeLike] = ("float32", "float64"),
     examples: int = 20,
+    floor: float = 1.0,
 ) -> None:
-    """Raise `AssertionError` unless an op's kernels and gradient agree with its reference.
+    """Raise `AssertionError` unless an op's kernels, decomposition and gradient agree with its reference.
 
     A kernel must also write all of its outputs and none of its inputs.
 
@@ -39,7 +52,7 @@ def check_op(
         case: a `Case`, or a recipe: a function that draws one with a `Maker`.
         devices: by default the CPU and, if there is one, the GPU. One that is named must be there.
         gradient: whether to check the op's gradient, if it has one: against finite differences, and on each device.
-        tolerance: as in `assert_close`.
+        tolerance, floor: as in `assert_close`. Where a result cancels, the size of its terms is found for it.
         dtypes, examples: for a recipe, the dtypes to draw, and how many cases of each.
     """
     checked_settings(threads, precision)
@@ -47,36 +60,61 @@ def check_op(
         tolerance = ROUNDED_TOLERANCE.get(precision)
     count, names = whole_number("examples", examples), devices_to_check(devices)
     for each in [case] if isinstance(case, Case) else (x for dtype in dtypes for x in samples(case, dtype, count)):
-        expected = run(each, "reference")
         for device in names:
             with blaming(f"{each} on {device}"):
                 actual = run(each, device, threads=threads, precision=precision)
-                for ours, theirs in zip(actual, expected, strict=True):
-                    assert_close(ours, theirs, tolerance)
-        if gradient and type(each.op).gradient is not Op.gradient:
-            _check_gradient(each, names, tolerance, threads=threads, precision=precision)
+                assert_matches_reference(actual, each, tolerance, floor=floor)
+        if has_decomposition(each.op):
+            with blaming(f"The decomposition of {each}"):
+                assert_matches_reference(run_decomposed(each, "reference"), each, tolerance, floor=floor)
+        if gradient and is_differentiable(type(each.op)):
+            _check_gradient(each, names, tolerance, floor, threads=threads, precision=precision)
 
 
-def _check_gradient(case: Case, devices: list[str], tolerance: float | None, **settings: Any) -> None:
+def is_differentiable(op_type: type[Op]) -> bool:
+    return op_type.gradient is not Op.gradient or has_decomposition(op_type)
+
+
+def run_decomposed(case: Case, device: str) -> list[np.ndarray]:
+    """The outputs of the op's decomposition, whatever kernels the op has."""
+    graph = decomposition(traced(case.op, case.arrays).outputs[0].node)
+    results = new_engine(device, Settings()).plan(graph)(*case.arrays)
+    return [array.astype(value.dtype) for array, value in zip(results, graph.outputs, strict=True)]
+
+
+def _check_gradient(case: Case, devices: list[str], tolerance: float | None, floor: float, **settings: Any) -> None:
     output, pullback = vjp(case.op, *case.arrays, device="reference")
     if not any(array.dtype.kind == "f" for array in _as_tuple(output)):
         return
     with blaming(str(case)):
-        gradcheck(case.op, *case.arrays)
+        gradcheck(case.op, *case.arrays, floor=floor)
     cotangent = _cotangent_for(output)
     expected = pullback(cotangent)
     for device in devices:
         actual = vjp(case.op, *case.arrays, device=device, **settings)[1](cotangent)
         for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if ours is not None and theirs is not None:
+                terms = _gradient_term_size(case, _as_tuple(cotangent), position) if floor < 1 else floor
                 with blaming(f"{case} on {device}, the gradient of input {position}"):
-                    assert_close(ours, theirs, tolerance)
+                    assert_close(ours, theirs, tolerance, floor=max(floor, min(terms, 1)))
 
 
-def gradcheck(fn: Callable[..., Any], *args: ArrayLike, device: str = "reference", tolerance: float = 1e-6) -> None:
+def _gradient_term_size(case: Case, cotangents: Sequence[np.ndarray], position: int) -> float:
+    def gradient(*inputs: Value) -> list[Value]:
+        outputs = Node(case.op, inputs).outputs
+        seeds = [constant(array, value.dtype) for array, value in zip(cotangents, outputs, strict=True)]
+        return gradients(outputs, seeds, [inputs[position]])
+
+    return term_sizes(traced(gradient, case.arrays), case.arrays)[0]
+
+
+def gradcheck(
+    fn: Callable[..., Any], *args: ArrayLike, device: str = "reference", tolerance: float = 1e-6, floor: float = 1.0
+) -> None:
     """Raise `AssertionError` unless the gradient of `fn`, a function of `nnjit.ops`, matches finite differences.
 
     It works in float64, along random directions, so large arrays cost little. Keep `args` away from kinks.
+    A slope may be off by `tolerance` times its size, or times `floor` if that is more: pass 0 for small gradients.
     """
     arrays = [widened(as_array(arg, f"argument {position}")) for position, arg in enumerate(args)]
     output, pullback = vjp(fn, *arrays, device=device)
@@ -92,24 +130,44 @@ def gradcheck(fn: Callable[..., Any], *args: ArrayLike, device: str = "reference
     for position, gradient in enumerate(pullback(cotangent)):
         if gradient is not None:
             with blaming(f"The gradient of argument {position}"):
-                assert_slope(lambda moved, at=position: objective(at, moved), arrays[position], gradient, tolerance)
+                assert_slope(
+                    lambda moved, at=position: objective(at, moved), arrays[position], gradient, tolerance, floor
+                )
 
 
-def assert_slope(objective: Callable[..., float], point: np.ndarray, gradient: np.ndarray, tolerance: float) -> None:
-    """Assert that `gradient` is that of `objective` at `point`."""
+def assert_slope(
+    objective: Callable[..., float], point: np.ndarray, gradient: np.ndarray, tolerance: float, floor: float = 1.0
+) -> None:
+    """Assert that `gradient` is the gradient of `objective` at `point`.
+
+    The error may be `tolerance` times the slope, or times `floor` if that is more. A floor below 1 is raised to the
+    size of the slope's terms, and to what the finite differences can resolve, but never past 1.
+    """
     if gradient.shape != point.shape:
         raise AssertionError(f"its shape is {gradient.shape}, but should be {point.shape}.")
     random = np.random.default_rng(1)
     for _ in range(DIRECTIONS):
         direction = random.standard_normal(point.shape)
-        above, below = (objective(np.asarray(point + step * direction)) for step in (STEP, -STEP))
-        claimed, measured = float(np.sum(gradient * direction)), (above - below) / (2 * STEP)
-        if not abs(claimed - measured) <= tolerance * max(1.0, abs(measured)):
+        claimed, (measured, rounding) = float(np.sum(gradient * direction)), _slope(objective, point, direction, STEP)
+        error = abs(claimed - measured)
+        if error <= tolerance * max(floor, abs(measured), min(1.0, float(np.linalg.norm(gradient * direction)))):
+            continue
+        # Rounding inside the function shows as a slope that changes with the step.
+        scatter = max(abs(_slope(objective, point, direction, STEP * factor)[0] - measured) for factor in OTHER_STEPS)
+        if not error <= min(tolerance, NOISE_MARGIN * max(rounding, scatter)):
             raise AssertionError(f"it gives a slope of {claimed:.9g}, where finite differences give {measured:.9g}.")
 
 
+def _slope(
+    objective: Callable[..., float], point: np.ndarray, direction: np.ndarray, step: float
+) -> tuple[float, float]:
+    """The central difference along `direction`, and what one rounding of the objective would add to it."""
+    above, below = (objective(np.asarray(point + each * direction)) for each in (step, -step))
+    return (above - below) / (2 * step), float(np.spacing(abs(above))) / step
+
+
 def weighted_sum(weights: np.ndarray, array: np.ndarray) -> float:
-    """Of the elements that have a slope, which infinite ones such as masked logits do not."""
+    """sum(weights * array), leaving out infinite elements such as masked logits, which have no slope."""
     return float(np.sum(weights * array, where=~np.isinf(array))) if array.dtype.kind == "f" else 0.0
 
 

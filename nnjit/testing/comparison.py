@@ -1,6 +1,6 @@
 """Running one case on one device, and comparing results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from nnjit.compiler.place import Location
 from nnjit.compiler.plan import Plan
 from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Node, Spec, Value, Variable, placeholder
+from nnjit.graph.trace import tracing
+from nnjit.testing.cancellation import term_sizes
 from nnjit.testing.maker import Case
 
 # The error allowed, as a share of the largest expected value: 32 roundings for sums of up to thousands of terms.
@@ -22,10 +24,13 @@ TOLERANCE = {np.dtype(dtype): 32 * float(np.finfo(dtype).eps) for dtype in (np.f
 ROUNDED_TOLERANCE = {"tf32": 4 * 2.0**-11, "bf16": 4 * 2.0**-8}  # each factor is rounded to 11 bits, or to 8
 
 
-def assert_close(actual: np.ndarray, expected: ArrayLike, tolerance: float | None = None) -> None:
-    """Floats may differ by `tolerance` times the largest expected value, or 1 if that is more.
+def assert_close(
+    actual: np.ndarray, expected: ArrayLike, tolerance: float | None = None, *, floor: float = 1.0
+) -> None:
+    """Floats may differ by `tolerance` times the largest expected value, or times `floor` if that is more.
 
     The default is 32 roundings of `actual`'s dtype. NaN, infinities and what is not a float must match exactly.
+    With `floor=0` small values are held to as many digits as large ones. For a sum that cancels, pass its terms' size.
     """
     expected = np.asarray(expected)
     if actual.shape != expected.shape:
@@ -34,8 +39,13 @@ def assert_close(actual: np.ndarray, expected: ArrayLike, tolerance: float | Non
         np.testing.assert_array_equal(actual, expected, strict=True)
         return
     share = TOLERANCE[actual.dtype] if tolerance is None else tolerance
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=scale * share)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * max(largest(expected), floor))
+
+
+def largest(array: ArrayLike) -> float:
+    """The largest magnitude among the finite elements, or 0 if there is none."""
+    array = np.asarray(array)
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 @contextmanager
@@ -48,7 +58,7 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def devices_to_check(devices: str | Sequence[str] | None) -> list[str]:
-    """Those named, or else the CPU and, if there is one, the GPU."""
+    """The devices named, or else the CPU and, if there is one, the GPU."""
     if devices is not None:
         return [devices] if isinstance(devices, str) else list(devices)
     try:
@@ -84,3 +94,25 @@ def run(case: Case, device: str, **settings: Any) -> list[np.ndarray]:
         if not np.array_equal(after, before, equal_nan=True):
             raise AssertionError(f"Input {position} was written to.")
     return results[: len(outputs)]
+
+
+def assert_matches_reference(
+    actual: Sequence[np.ndarray], case: Case, tolerance: float | None = None, *, floor: float = 1.0
+) -> None:
+    """Assert that `actual` are the outputs of the case. One that cancels is held to the size of its terms."""
+    for position, (ours, theirs) in enumerate(zip(actual, run(case, "reference"), strict=True)):
+        try:
+            assert_close(ours, theirs, tolerance, floor=floor)
+        except AssertionError:
+            if floor >= 1 or ours.dtype.kind != "f":
+                raise
+            terms = term_sizes(traced(case.op, case.arrays), case.arrays)[position]
+            assert_close(ours, theirs, tolerance, floor=max(floor, min(terms, 1)))  # never looser than the default
+
+
+def traced(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Graph:
+    """The graph of a function that gives one value or a sequence of them, for arguments like `arrays`."""
+    with tracing() as trace:
+        inputs = [placeholder(Spec(array.shape, array.dtype)) for array in arrays]
+        outputs = function(*inputs)
+    return Graph(inputs, [outputs] if isinstance(outputs, Value) else outputs, trace.effects)

@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnjit.testing.checks import assert_slope, weighted_sum
-from nnjit.testing.comparison import assert_close, blaming, devices_to_check
+from nnjit.testing.comparison import assert_close, blaming, devices_to_check, largest
 from nnjit.training.model import Model
 
 ROWS = 5
 SLOPE_TOLERANCE = 1e-6
+CANCELLED = (
+    1e-12  # a share of the largest result that is only rounding, as is the gradient of a bias before a batch norm
+)
 
 
 def check_layer(
@@ -23,6 +26,7 @@ def check_layer(
     x: ArrayLike | Sequence[ArrayLike] | None = None,
     dtype: DTypeLike = "float32",
     tolerance: float | None = None,
+    floor: float = 1.0,
 ) -> None:
     """Raise `AssertionError` unless a layer, or a whole net, keeps the contract of one.
 
@@ -33,7 +37,7 @@ def check_layer(
         input_shape: of one sample; a list of shapes for a layer with several inputs.
         devices: by default the CPU and, if there is one, the GPU.
         x: a batch of inputs, for a layer that takes integers or only some numbers. The default is normal noise.
-        tolerance: as in `assert_close`.
+        tolerance, floor: as in `assert_close`.
     """
     random = np.random.default_rng(0)
     is_listed = isinstance(input_shape, list) and not all(map(np.isscalar, input_shape))
@@ -61,18 +65,20 @@ def check_layer(
     with blaming(f"{layer!r}, a batch against its rows one at a time"):
         rows = [reference.outputs([array[[row]] for array in inputs], False) for row in range(len(inputs[0]))]
         for whole, *parts in zip(reference.outputs(inputs, False), *rows, strict=True):
-            assert_close(whole, np.concatenate(parts), tolerance)
+            assert_close(whole, np.concatenate(parts), tolerance, floor=floor)
     exact, others = probe("reference", "float64"), {name: probe(name, dtype) for name in devices_to_check(devices)}
     for training in (True, False):
         mode = "training" if training else "inference"
         with blaming(f"{layer!r} in {mode}"):
-            exact.assert_slopes(weights, inputs, cotangents, training)
+            exact.assert_slopes(weights, inputs, cotangents, training, floor)
         expected = reference.results(inputs, cotangents, training)
+        terms = min(1.0, max(map(largest, expected.values())))
         for device, other in others.items():
             other.load(weights)
             for name, actual in other.results(inputs, cotangents, training).items():
                 with blaming(f"{layer!r} in {mode} on {device}, {name}"):
-                    assert_close(actual, expected[name], tolerance)
+                    has_cancelled = largest(expected[name]) < CANCELLED * terms
+                    assert_close(actual, expected[name], tolerance, floor=max(floor, terms * has_cancelled))
 
 
 class _Probe:
@@ -93,7 +99,7 @@ class _Probe:
     def gradients(
         self, inputs: list[np.ndarray], cotangents: list[np.ndarray], training: bool
     ) -> dict[Any, np.ndarray]:
-        """By a weight's name, or by an input's position."""
+        """The gradients, keyed by a weight's name or an input's position."""
         cotangent = cotangents if self.model._network.lists_outputs else cotangents[0]
         of_x, of_weights = self.model.backward(inputs if self._is_listed else inputs[0], cotangent, training=training)
         of_inputs = enumerate(of_x if self._is_listed else [of_x])
@@ -104,7 +110,12 @@ class _Probe:
         return outputs | {_label(key): each for key, each in self.gradients(inputs, cotangents, training).items()}
 
     def assert_slopes(
-        self, weights: dict[str, np.ndarray], inputs: list[np.ndarray], cotangents: list[np.ndarray], training: bool
+        self,
+        weights: dict[str, np.ndarray],
+        inputs: list[np.ndarray],
+        cotangents: list[np.ndarray],
+        training: bool,
+        floor: float,
     ) -> None:
         point: dict[Any, np.ndarray] = {**dict(enumerate(inputs)), **weights}
 
@@ -117,7 +128,7 @@ class _Probe:
         self.load(weights)
         for key, gradient in self.gradients(inputs, cotangents, training).items():
             with blaming(_label(key)):
-                assert_slope(partial(objective, key), point[key], gradient, SLOPE_TOLERANCE)
+                assert_slope(partial(objective, key), point[key], gradient, SLOPE_TOLERANCE, floor)
 
 
 def _label(key: int | str) -> str:

@@ -1,6 +1,6 @@
 """The table of ops: for each, a recipe for cases. The tests and `python -m nnjit check` run over it.
 
-A test fails for a built-in op that has a kernel but no row here. Sizes reach past several tiles of every
+A test fails for a built-in op with a kernel or a decomposition but no row. Sizes reach past several tiles of every
 kernel, and `few` cases are small enough for finite differences and for Numba's CUDA simulator.
 """
 
@@ -57,8 +57,8 @@ def drawn_window(make: Maker, pooling: bool = False) -> Window:
 def _for_sums_of(terms: int, factor: np.ndarray) -> np.ndarray:
     """`factor`, scaled so that sums of so many terms are about 1.
 
-    Errors count against the largest result, or 1. Unscaled, a lone sum that cancels would be held to more digits
-    than its terms have.
+    Errors count against the largest result, or against its terms up to a size of 1. Unscaled, a lone sum that cancels
+    would be held to more digits than its terms have.
     """
     return np.asarray(factor / math.sqrt(max(terms, 1)))
 

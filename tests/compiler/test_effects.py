@@ -9,7 +9,7 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.place import Location
 from nnjit.graph import Graph, Spec, Variable, placeholder, scope
 from nnjit.ops.elementwise import update
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 W, X = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
 

@@ -12,7 +12,7 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.settings import usable_cores
 from nnjit.graph import Graph, Spec, placeholder, scope
 from nnjit.ops.plumbing import Transfer, Unchanged
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 SHAPES = [(3, 2, 6, 5), (4, 2, 3, 3), (7, 48)]
 

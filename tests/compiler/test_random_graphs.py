@@ -16,7 +16,7 @@ from nnjit.compiler.memory import plan_memory
 from nnjit.compiler.place import insert_transfers
 from nnjit.graph import Constant
 from nnjit.ops.plumbing import Transfer
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.compiler.graphs import programs
 
 many = settings(max_examples=200)

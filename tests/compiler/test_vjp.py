@@ -7,6 +7,7 @@ from hypothesis import given, settings
 import nnjit as nj
 from nnjit.compiler import gradients
 from nnjit.graph import Graph, constant
+from tests.checks import assert_close
 from tests.compiler.graphs import programs
 
 X, W, G = np.random.default_rng(0).standard_normal((3, 4, 4), np.float32)
@@ -24,8 +25,10 @@ def test_the_gradient_of_a_random_graph_matches_finite_differences(program):
         return sum(map(np.vdot, upstreams, engine.plan(graph)(*moved)))
 
     backward = Graph(graph.inputs, gradients(graph.outputs, list(map(constant, upstreams)), graph.inputs))
-    slope = sum(map(np.vdot, directions, engine.plan(backward)(*program.arrays)))
-    assert slope == pytest.approx((objective(1e-7) - objective(-1e-7)) / 2e-7, rel=1e-6, abs=1e-6)
+    terms = np.concatenate(list(map(np.multiply, directions, engine.plan(backward)(*program.arrays))), axis=None)
+    rounding = np.spacing(abs(objective(0))) / 1e-7  # the least slope that the differences can show
+    floor = min(1, max(np.linalg.norm(terms), 4 * rounding / 1e-6))
+    assert_close(terms.sum(), (objective(1e-7) - objective(-1e-7)) / 2e-7, 1e-6, floor=floor)
 
 
 def test_each_pass_of_an_op(device):

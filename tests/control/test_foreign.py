@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.testing import assert_close, check_foreign
+from nnjit.testing import check_foreign
+from tests.checks import assert_close
 
 X = np.array([0.5, -1, 2], np.float32)
 

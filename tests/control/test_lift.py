@@ -9,7 +9,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends.cpu.program import CpuProgram
-from nnjit.testing import assert_close, gradcheck
+from tests.checks import assert_close, gradcheck
 
 X = np.array([0.5, -1, 2], np.float32)
 

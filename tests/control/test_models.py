@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.control.nets import Recurrent, parities
 
 X, Y = np.random.default_rng(0).standard_normal((2, 6, 3), np.float32)

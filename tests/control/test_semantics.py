@@ -13,7 +13,7 @@ import pytest
 import nnjit as nj
 from nnjit.backends.cache import statistics
 from nnjit.compiler.engine import NativeEngine
-from nnjit.testing import assert_close, gradcheck
+from tests.checks import assert_close, gradcheck
 
 X = np.array([0.5, -1, 2], np.float32)
 W = np.random.default_rng(0).uniform(-0.5, 0.5, (3, 3)).astype(np.float32)

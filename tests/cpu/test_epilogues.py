@@ -12,7 +12,7 @@ from nnjit.graph import Graph, Spec, placeholder
 from nnjit.ops.dense import LinearInputGradient
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.plumbing import Fused
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 HEADS = {
     "one element": (ops.linear, (1, 1), (1, 1)),

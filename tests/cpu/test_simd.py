@@ -7,7 +7,8 @@ import pytest
 
 from nnjit.backends.cpu import host
 from nnjit.ops.dense import Linear, LinearInputGradient
-from nnjit.testing import Case, check_op
+from nnjit.testing import Case
+from tests.checks import check_op
 from tests.gpu_rig import run_python
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from nnjit.backends.registry import CHAINS
-from nnjit.testing import assert_close
 from nnjit.testing.comparison import run
 from nnjit.testing.entries import Entry
 from tests import gpu_rig
+from tests.checks import assert_matches_reference
 from tests.gpu_rig.rounding import ROUNDINGS
 
 ROUNDING_INSTRUCTION = re.compile(r"\b(cvt|mma)[\w.]*\.(tf32|b?f16)")
@@ -72,5 +72,4 @@ def assert_passes_gates(entry, case, precisions=None):
     for precision in precisions:
         with entry.alone(), compile_gate(*(array.dtype for array in case.arrays), precision=precision):
             outputs = run_both_ways(case, precision=precision)
-        for actual, expected in zip(outputs, run(as_rounded(case, precision), "reference"), strict=True):
-            assert_close(actual, expected)
+        assert_matches_reference(outputs, as_rounded(case, precision))

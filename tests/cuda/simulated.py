@@ -5,8 +5,9 @@ import warnings
 from hypothesis import HealthCheck, given, settings
 
 from nnjit.backends.cuda import open_device
-from nnjit.testing import cases, check_op
+from nnjit.testing import cases
 from nnjit.testing.table import ROWS
+from tests.checks import check_op
 from tests.cuda.scalars import assert_primitives_match_numpy
 
 

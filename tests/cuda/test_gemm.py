@@ -18,10 +18,11 @@ from nnjit.graph import Node, Spec, placeholder
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
 from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
 from nnjit.ops.window import Window
-from nnjit.testing import Case, assert_close, cases
+from nnjit.testing import Case, cases
 from nnjit.testing.comparison import run
 from nnjit.testing.table import ROWS
 from tests import gpu_rig
+from tests.checks import assert_close
 from tests.cuda.gates import as_rounded, compile_gate, run_both_ways
 
 pytest.importorskip("numba_cuda")

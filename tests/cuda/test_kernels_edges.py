@@ -18,9 +18,10 @@ from nnjit.ops.reduce import Broadcast, Reduce, SquaredNorm
 from nnjit.ops.softmax import Softmax
 from nnjit.ops.window import Window
 from nnjit.scalar import Formula
-from nnjit.testing import Case, check_op
+from nnjit.testing import Case
 from nnjit.testing.comparison import run
 from tests import gpu_rig
+from tests.checks import check_op
 from tests.cuda.gates import assert_passes_gates, every_kernel
 
 FLOAT32 = np.dtype(np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.testing import check_layer
+from tests.checks import check_layer
 from tests.extending.test_testing import Triple
 
 

@@ -9,8 +9,11 @@ from hypothesis import given
 
 import nnjit as nj
 from nnjit.kernels import Op, kernel, njit
+from nnjit.ops.reduce import Reduce
 from nnjit.testing import Case, arrays, assert_close, cases, check_op, gradcheck
 from nnjit.testing.maker import samples
+from tests import checks
+from tests.nets import assert_near
 
 FAULTS = ("none", "inexact", "skips the last", "accumulates", "writes its input", "past 64", "gradient", "backward")
 
@@ -110,3 +113,55 @@ def test_without_hypothesis_strategies_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     with pytest.raises(ImportError, match="pip install hypothesis"):
         cases(recipe_for("none"))
+
+
+@dataclass(frozen=True)
+class Faint(Op):
+    """x / 1e7. The planted fault is a gradient of the wrong sign, which errs by less than 1e-6."""
+
+    sign: int
+
+    def infer(self, x):
+        return x
+
+    def reference(self, x):
+        return 1e-7 * x
+
+    def gradient(self, node, cotangent):
+        return [self.sign * 1e-7 * cotangent]
+
+
+def slope_of_op(testing, op):
+    testing.check_op(Case(op, [np.ones(2)]), devices=[])
+
+
+def slope_of_function(testing, op):
+    testing.gradcheck(op, np.ones(2))
+
+
+def slope_of_layer(testing, op):
+    testing.check_layer(lambda x: op(x), (1,), devices=[], x=[[1.0]])
+
+
+def gradient_itself(testing, op):
+    testing.assert_close(nj.grad(nj.function(op, "cpu"))(np.float32(1)), 1e-7)
+
+
+@pytest.mark.parametrize("check", [slope_of_op, slope_of_function, slope_of_layer, gradient_itself])
+def test_our_checks_see_a_small_wrong_gradient_that_the_released_defaults_pass(check):
+    check(checks, Faint(+1))
+    check(nj.testing, Faint(-1))
+    with pytest.raises(AssertionError):
+        check(checks, Faint(-1))
+
+
+def test_dicts_are_compared_relative_to_each_array():
+    with pytest.raises(AssertionError, match="small"):
+        assert_near({"large": [1.0], "small": [-1e-6]}, {"large": [1.0], "small": [1e-6]})
+
+
+def test_a_sum_that_cancels_is_held_to_the_size_of_its_terms():
+    case = Case(Reduce("sum", (0,)), [np.float32([1e-3, 1e-9, -1e-3])])
+    checks.assert_matches_reference([np.array(1e-9 + 1e-10, np.float32)], case)
+    with pytest.raises(AssertionError):
+        checks.assert_matches_reference([np.array(1e-7, np.float32)], case)

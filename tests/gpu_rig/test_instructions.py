@@ -8,8 +8,8 @@ from numba import float32, int32, uint32
 
 from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.toolkit import cuda
-from nnjit.testing import assert_close
 from tests import gpu_rig
+from tests.checks import assert_close
 from tests.gpu_rig import compile_gate
 from tests.gpu_rig.rounding import bf16, tf32
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnjit as nj
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.inference.nets import (
     FEATURES,
     FromLists,

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnjit as nj
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.inference.nets import FEATURES, FromLists, dense, floats, list_model, model_of
 
 

@@ -19,7 +19,7 @@ from nnjit.inference.frozen import inference_graph
 from nnjit.inference.grouping import MOST_ROWS, rows_in_a_group
 from nnjit.kernels import Op, kernel
 from nnjit.ops.norm import BatchNorm
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.inference.nets import FEATURES, floats, list_model, mlp, model_of, with_statistics
 
 
@@ -307,6 +307,19 @@ def test_a_host_function_must_be_compiled():
                 make(model_of(nj.Sequential(nj.Linear(3), net), (2,)))
 
 
+@dataclass(frozen=True)
+class Centered(Op):
+    """It mixes rows, and neither its settings nor its shapes show that."""
+
+    def infer(self, x):
+        return x
+
+    def reference(self, x):
+        return x - x.mean(0) / 2
+
+    decompose = reference
+
+
 @pytest.mark.parametrize(
     "net",
     [
@@ -315,6 +328,9 @@ def test_a_host_function_must_be_compiled():
         lambda x: nj.ops.softmax(x, axis=0),
         lambda x: (x @ x.T) @ x,
         lambda x: x + nj.ops.arange(x.shape[0])[:, None],
+        lambda x: nj.ops.dropout(x, 0.5, seed=1),
+        lambda x: x + nj.ops.random_uniform(x.shape, seed=1),
+        lambda x: Centered()(x),
     ],
 )
 def test_each_row_of_a_batch_gets_what_it_would_alone(net):

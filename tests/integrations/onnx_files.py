@@ -12,7 +12,7 @@ from nnjit.exporting import file
 from nnjit.exporting.export import FLOAT32_ONLY
 from nnjit.exporting.rules import model_body, obstacles
 from nnjit.graph import Graph, Spec, placeholder
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 BATCH_SIZES = 1, 2, 7
 

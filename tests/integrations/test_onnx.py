@@ -9,8 +9,9 @@ from onnx import numpy_helper
 
 import nnjit as nj
 from nnjit.nn import layers
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.control.nets import Recurrent
+from tests.extending.test_decompose import Gate, Gated, Halves
 from tests.integrations.onnx_files import Exported, assert_reproduces, session
 from tests.nets import assert_same, blobs, cnn, floats, stateful
 
@@ -287,3 +288,10 @@ def test_the_weights_of_a_float64_model_serve_a_float32_one():
     single = nj.Model(cnn(), (1, 8, 8), device="reference")
     single.load_state_dict(precise.state_dict())
     assert_close(Exported(single.export_onnx)(x)[0], precise.predict(x))
+
+
+def test_an_op_with_no_rule_is_exported_as_its_decomposition():
+    def in_a_loop(x):
+        return nj.scan(lambda x, _: (sum(Halves()(x)[:2]) / 4, None), x, length=2)[0]
+
+    assert_reproduces(nj.Model(nj.Sequential(Gate(Gated()), in_a_loop), (4,), device="reference"), floats(5, 4))

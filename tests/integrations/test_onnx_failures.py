@@ -12,7 +12,8 @@ import pytest
 import nnjit as nj
 from nnjit.exporting import file
 from nnjit.kernels import Op
-from nnjit.testing import assert_close
+from tests.checks import assert_close
+from tests.extending.test_decompose import Given
 from tests.integrations.onnx_files import session
 from tests.nets import floats, mlp
 
@@ -60,6 +61,12 @@ def test_all_that_cannot_be_exported_is_named_once_and_nothing_is_written(tmp_pa
     ]
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == b"earlier"
+
+
+def test_what_a_decomposition_holds_is_named(tmp_path):
+    model = nj.Model(nj.Sequential(Given(RunningSum())), (4,), device="reference")
+    with pytest.raises(nj.FormatError, match=r"given in layer '0': in its decomposition, running sum .* `decompose`"):
+        model.export_onnx(tmp_path / "model.onnx")
 
 
 class Descending(nj.Module):

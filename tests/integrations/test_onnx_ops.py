@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import nnjit as nj
 from nnjit.backends.reference import interpret
+from nnjit.compiler.decompose import has_decomposition
 from nnjit.exporting.primitives import FORMS
 from nnjit.exporting.rules import REFUSALS, RULES, SOURCES
 from nnjit.graph import Op
@@ -18,8 +19,9 @@ from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
-from nnjit.testing import assert_close, cases
+from nnjit.testing import cases
 from nnjit.testing.table import ROWS
+from tests.checks import assert_close
 from tests.compiler.graphs import programs
 from tests.control.programs import PYTHON, Program, matrices
 from tests.control.test_random_programs import TOLERANCE
@@ -40,7 +42,8 @@ def leaves(cls):
 def test_every_op_has_a_rule_or_a_reason():
     only_in_training = {elementwise.Update, norm.Pooled, reduce.SquaredNorm}
     never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
-    groups = [RULES.keys(), REFUSALS.keys(), SOURCES, leaves(Modal), never_in_a_net]
+    decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys()
+    groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(Modal), never_in_a_net]
     assert set().union(*groups) == leaves(Op)
     assert sum(map(len, groups)) == len(leaves(Op))
 
@@ -50,7 +53,9 @@ def test_every_primitive_has_a_form():
 
 
 @both_floats
-@pytest.mark.parametrize("op_type", [op for op in ROWS if op in RULES], ids=lambda op_type: op_type.__name__)
+@pytest.mark.parametrize(
+    "op_type", [op for op in ROWS if op in RULES or has_decomposition(op)], ids=lambda op_type: op_type.__name__
+)
 @given(data=st.data())
 def test_a_rule_matches_the_reference(op_type, dtype, data):
     is_slow = dtype == np.float64 and op_type in (conv.Conv2d, pool.AvgPool2d)  # in ONNX's own evaluator

@@ -6,6 +6,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.nn import layers
+from tests.checks import check_layer
 from tests.nets import floats
 
 # Each layer, the shape of a sample, and that of its output.
@@ -54,7 +55,7 @@ def test_shape_of_a_copy(layer, shape, output):
 def test_keeps_the_contract(layer, shape, output, where, request):
     device = request.getfixturevalue("cuda") if where == "cuda" else where
     x = np.array([[0, 6], [3, 3], [1, 0]]) if dtype_for(layer) else floats(3, *shape)
-    nj.testing.check_layer(layer, shape, device, x=x)
+    check_layer(layer, shape, device, x=x)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
+from tests.checks import assert_close
 from tests.nets import blobs, floats, passing_through
 
 
@@ -113,7 +114,7 @@ def test_sample_weights_count_as_repeats(device):
     weighted = loss_and_gradient("cross_entropy", x, y, device, sample_weight=[2, 0, 1])
     repeated = loss_and_gradient("cross_entropy", x[[0, 0, 2]], y[[0, 0, 2]], device)
     assert weighted[0] == pytest.approx(repeated[0], rel=1e-6)
-    np.testing.assert_allclose(weighted[1], repeated[1], atol=1e-6)
+    assert_close(weighted[1], repeated[1], 1e-6)
     nothing = loss_and_gradient("cross_entropy", x, y, device, sample_weight=[0, 0, 0])
     assert nothing[0] == 0
     assert not nothing[1].any()

@@ -11,9 +11,9 @@ from nnjit.backends.cpu import program
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
 from nnjit.graph import Graph, Node, Op, Spec, placeholder
-from nnjit.testing import assert_close, cases, check_op
-from nnjit.testing.comparison import run
+from nnjit.testing import cases
 from nnjit.testing.table import ROWS
+from tests.checks import assert_matches_reference, check_op
 
 
 def every_op(op_types):
@@ -41,5 +41,4 @@ def test_inputs_may_lie_in_any_order(op_type, device, data):
     inputs = [placeholder(Spec(array.shape, array.dtype)) for array in stored]
     values = [value.transpose(np.argsort(order).tolist()) for value, order in zip(inputs, orders, strict=True)]
     outputs = new_engine(device, Settings()).plan(Graph(inputs, Node(case.op, values).outputs))(*stored)
-    for actual, expected in zip(outputs, run(case, "reference"), strict=True):
-        assert_close(actual, expected)
+    assert_matches_reference(outputs, case)

@@ -10,7 +10,7 @@ import nnjit as nj
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
 from nnjit.graph import BATCH, Graph, Spec, placeholder
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((5, 3, 4)).astype(np.float32)
@@ -99,7 +99,8 @@ def test_gradient_matches_finite_differences(name):
     output, pullback = nj.vjp(function, x, device="reference")
     upstream, direction = map(np.random.default_rng(1).standard_normal, (output.shape, x.shape))
     slope = np.sum(upstream * (1.0 * function(x + step * direction) - function(x - step * direction))) / (2 * step)
-    assert np.sum(pullback(upstream)[0] * direction) == pytest.approx(slope, rel=1e-6, abs=1e-6)
+    terms = pullback(upstream)[0] * direction
+    assert_close(terms.sum(), slope, 1e-6, floor=min(1, np.linalg.norm(terms)))
 
 
 @pytest.mark.parametrize(

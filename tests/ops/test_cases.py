@@ -8,7 +8,7 @@ import pytest
 import nnjit as nj
 from nnjit import ops
 from nnjit.ops.norm import batch_norm_training
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 INF, NAN = np.inf, np.nan
 LEAST_INTEGER = np.iinfo(np.int64).min

@@ -13,7 +13,7 @@ from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
 from nnjit.graph import BATCH, Graph, Spec, placeholder
 from nnjit.ops.random import dropout, random_bits
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 
 COUNT = 200_000
 FIVE_SIGMA = 5 / COUNT**0.5  # for the mean of that many numbers of unit variance

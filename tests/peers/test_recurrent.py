@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.control.nets import Recurrent
 
 torch = pytest.importorskip("torch")

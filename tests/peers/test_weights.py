@@ -10,7 +10,7 @@ import safetensors.numpy
 import nnjit as nj
 from nnjit.nn import layers
 from nnjit.nn.layers.base import Layer
-from nnjit.testing import assert_close
+from tests.checks import assert_close
 from tests.nets import assert_same, blobs, floats, mlp, stateful
 
 torch, ml_dtypes = pytest.importorskip("torch"), pytest.importorskip("ml_dtypes")

@@ -12,9 +12,10 @@ from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
 from nnjit.compiler.plan import Plan
 from nnjit.ops.dense import Linear
-from nnjit.testing import Case, check_op
+from nnjit.testing import Case
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
+from tests.checks import check_op
 from tests.cpu.test_convolutions import PASSES, depthwise, winograd
 from tests.gpu_rig import run_python
 from tests.nets import blobs, cnn, floats, stateful

@@ -22,8 +22,8 @@ from nnjit.backends.cpu.runner import native
 from nnjit.backends.devices import open_device
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import trace
-from nnjit.testing import check_op
 from nnjit.testing.table import ROWS
+from tests.checks import check_op
 from tests.nets import blobs, floats, stateful
 from tests.training.test_costs import train_cnn
 

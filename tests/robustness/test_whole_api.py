@@ -13,6 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import nnjit as nj
 from nnjit import saving
+from nnjit.training.display.tables import Report
+from tests.checks import assert_within
 from tests.nets import assert_same, blobs, floats
 
 X, Y = blobs(12)
@@ -63,8 +65,30 @@ def assert_agree(ours, theirs):
     elif isinstance(theirs, list | tuple):
         for pair in zip(ours, theirs, strict=True):
             assert_agree(*pair)
-    elif isinstance(theirs, np.ndarray | float):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    elif isinstance(theirs, np.ndarray | np.floating | float) and np.asarray(theirs).dtype.kind == "f":
+        assert np.shape(ours) == np.shape(theirs)
+        assert_within(ours, theirs, 1e-4)
+    elif isinstance(theirs, nj.Model | Report):  # `to` gives the model itself, and a report describes its device
+        assert type(ours) is type(theirs)
+    else:
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (1, 2),
+        ("a", "b"),
+        (np.float32(1), np.float32(2)),
+        (0, None),
+        (np.array([10**6]), np.array([10**6 + 1])),
+        (1e-6, 2e-6),
+    ],
+)
+def test_any_difference_is_a_disagreement(ours, theirs):
+    assert_agree({"result": [theirs]}, {"result": [theirs]})
+    with pytest.raises(AssertionError):
+        assert_agree({"result": [ours]}, {"result": [theirs]})
 
 
 def call_both(model, reference, method, *args, **kwargs):

@@ -1,6 +1,7 @@
 """A model saved by any release opens in every later one."""
 
 import json
+import pickle
 
 import pytest
 from safetensors import safe_open
@@ -40,3 +41,16 @@ def test_the_sample_holds_every_op_of_its_format():
 def test_a_file_can_hold_every_op_of_a_forward_pass():
     only_in_steps = {"Update", "SquaredNorm", "TakeBatch", "Record", "Relayout"}
     assert {op.__name__ for op in ROWS if not saved_name(op) and "Gradient" not in op.__name__} == only_in_steps
+
+
+def test_two_ops_cannot_share_a_name():
+    with pytest.raises(TypeError, match=r"cannot be saved as 'op\.linear': Linear is"):
+
+        class Impostor(Op, saved_as="op.linear"):
+            pass
+
+
+@pytest.mark.parametrize("path", ["probability.softmax", "probability.log_softmax", "norm.layer_norm"])
+def test_a_function_is_found_where_release_1_pickled_it(path):
+    module, name = path.split(".")
+    assert pickle.loads(f"cnnjit.ops.{module}\n{name}\n.".encode()) is getattr(nj.ops, name)

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 import nnjit as nj
 from nnjit.graph import Op
 from nnjit.saving.file import checksum
+from tests.checks import assert_close
 from tests.gpu_rig import run_python
 from tests.nets import assert_near, assert_same, blobs, cnn, floats, mlp, stateful
 
@@ -74,7 +75,7 @@ def test_a_file_loads_on_either_device_and_a_named_one_wins(cuda, path):
     for device in "cpu", cuda, "reference":
         loaded = nj.load(path, device=device)
         assert set(loaded.placement.values()) == {device}
-        np.testing.assert_allclose(loaded.predict(x), model.predict(x), atol=1e-6)
+        assert_close(loaded.predict(x), model.predict(x), 1e-6)
 
 
 def test_a_users_classes_and_maths_are_not_needed(path):
