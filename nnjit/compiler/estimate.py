@@ -144,7 +144,7 @@ class Estimate:
         return sites
 
     def _seconds(self, node: Node, device: Device) -> float:
-        """One run of a node: its kernel, or else all that its decomposition holds."""
+        """The seconds for one run of a node: of its kernel, or else of all the parts of its decomposition."""
         if isinstance(node.op, Control):
             wait = TRANSFER_SECONDS if device.name == self.gpu else 0
             turn = sum(wait + sum(self._seconds(part, device) for part in graph.nodes) for graph in node.op.graphs)

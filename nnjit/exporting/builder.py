@@ -95,7 +95,7 @@ class Tensor(NDArrayOperatorsMixin):
 
 
 def where(test: Tensor, if_true: Tensor | float, if_false: Tensor | float) -> Tensor:
-    """At least one of the two is a tensor."""
+    """`np.where` for tensors. One of the two choices may be a number."""
     [dtype] = {choice.dtype for choice in (if_true, if_false) if isinstance(choice, Tensor)}
     choices = (test.builder.operand(choice, dtype) for choice in (if_true, if_false))
     return test.builder.add("Where", test, *choices, dtype=dtype)

@@ -75,7 +75,7 @@ def _erfc_in_tail(x: Tensor) -> Tensor:
 
 
 def _divisor(b: Tensor) -> Tensor:
-    """For integers. Dividing by 0, or the least integer by -1, would stop the runtime."""
+    """An integer divisor with 1 for 0 and -1: dividing by 0, or the least integer by -1, would stop the runtime."""
     return where((b == 0) | (b == -1), 1, b)
 
 

@@ -26,7 +26,7 @@ def require_gradient(cotangent: Spec, output: Spec) -> None:
 
 
 def require_axes(spec: Spec, *axes: int) -> None:
-    """They are axes of `spec`, counted from the front and in ascending order."""
+    """Check that `axes` are axes of `spec`, counted from the front and in ascending order."""
     if list(axes) != sorted(set(axes) & set(range(spec.ndim))):
         raise ShapeError(f"expected ascending axes of shape {spec.shape}, but got {axes}")
 

@@ -1,4 +1,4 @@
-"""What a graph needs when it sees only one rank's part of a batch."""
+"""Data-parallel training in a graph: a rank's shard of the batch, and the all-reduce."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ class Signature:
 
 
 class WrongResult(ShapeError):
-    """Its arguments are the parts of its message, since compiled code cannot format one."""
+    """A host function's result has the wrong form. `args` are the message's parts: compiled code cannot format."""
 
     def __str__(self) -> str:
         if len(self.args) == 1:  # whoever caught it has reworded it
@@ -125,7 +125,7 @@ class HostCall(Op, saved_as="op.host_call"):
             target[...] = self.checked(position, result, target)
 
     def untraced(self, arguments: Sequence[Any]) -> Any:
-        """If the callee uses nnjit, that is no part of whatever is being traced meanwhile."""
+        """Call the function outside any trace, so that its own use of nnjit adds no nodes to one."""
         token = TRACE.set(None)
         try:
             return self.callee(*arguments)

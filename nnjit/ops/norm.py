@@ -72,7 +72,7 @@ class Spread(Op, saved_as="op.spread"):
     def decompose(self, x: Value, center: Value) -> tuple[Value, Value]:
         distance = x - _by_channel(center, x)
         offset = reduce.mean(distance, _other_axes(x))
-        return offset, reduce.mean((distance - _by_channel(offset, x)) ** 2, _other_axes(x))
+        return offset, reduce.mean(distance * (distance - _by_channel(offset, x)), _other_axes(x))
 
 
 @dataclass(frozen=True)

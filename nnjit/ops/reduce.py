@@ -45,7 +45,7 @@ class Reduce(Op, saved_as="op.reduce"):
         return getattr(x, self.kind)(self.axes[0] if self.kind == "argmax" else self.axes)
 
     def identity(self, dtype: np.dtype) -> np.generic:
-        """What a sum, a maximum or a minimum can start from."""
+        """The identity element of a sum, a maximum or a minimum."""
         least, most = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
         return dtype.type({"sum": 0, "max": least, "min": most}[self.kind])
 

@@ -108,7 +108,7 @@ class Concatenate(Op, saved_as="op.concatenate"):
 
 
 def _joined(name: str, join: Callable[..., Value], arrays: Sequence[Any]) -> Any:
-    """What `array_function` does, for a list of operands."""
+    """Apply `join` to a list of arrays or values: in the graph if any is traced, and else at once."""
     given = [x if isinstance(x, Value) else as_array(x, f"arrays[{n}]") for n, x in enumerate(arrays)]
     if not given:
         raise ShapeError(f"{name} needs at least one array.")

@@ -84,7 +84,7 @@ def _sliced(x: Value, axis: int, item: slice) -> Value:
 
 
 def _batch_sliced(x: Value, axis: int, item: slice) -> Value:
-    """Only these have a length that is a multiple of the batch size: a reversal, and a run of whole batches."""
+    """Slice the batch axis. Only a reversal or a run of whole batches keeps a multiple of the batch size."""
     length = x.shape[axis]
     if item == slice(None, None, -1):
         return Take(axis, wraps=True)(x, -1 - positions(length))
@@ -121,7 +121,7 @@ def _looked_up(x: Value, picks: dict[int, Any], first: int) -> Value:
 
 
 def _place_within(outer: Any, index: Any, length: Any) -> Any:
-    """It is -1 once any index is out of range, since that would otherwise name some other element."""
+    """The flat index outer * length + index, or -1 if either is out of range and so would name another element."""
     index = scalar.where(index < 0, index + length, index)
     return scalar.where((outer >= 0) & (index >= 0) & (index < length), outer * length + index, -1)
 

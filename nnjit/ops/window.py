@@ -74,7 +74,10 @@ class Window:
 
     @classmethod
     def over(cls, image: Pair, size: PairLike, stride: PairLike, padding: PairLike | str, dilation: PairLike) -> Window:
-        """With "same" the output is the image divided by the stride, rounded up. An odd cell goes after."""
+        """The window for a layer's settings.
+
+        With "same" the output is the image divided by the stride, rounded up. An odd cell goes after.
+        """
         size, stride, dilation = pair("kernel_size", size), pair("stride", stride), pair("dilation", dilation)
         border = padding_setting(padding)
         if not isinstance(border, str):

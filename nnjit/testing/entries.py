@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     device: str = "cuda"
 
     def precisions_for(self, case: Case) -> list[str]:
-        """Those to test the case at: "full" if the kernel takes it so, else any others at which it does."""
+        """The precisions to test the case at: "full" if the kernel accepts that, else the others that it does."""
         specs, device = [Spec(array.shape, array.dtype) for array in case.arrays], open_device(self.device)
         declines = self.kernel.declines or (lambda *_: None)
         taken = [name for name in PRECISIONS if not declines(case.op, specs, device, Settings(precision=name))]
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """For a while, in every thread, the op has no other kernel on this kind of device."""
+        """Within the block, this is the op's only kernel on this kind of device, for every thread."""
         key = self.op_type, open_device(self.device).kind
         chain, CHAINS[key] = CHAINS[key], [self.kernel]
         try:

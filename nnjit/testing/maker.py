@@ -44,11 +44,11 @@ class Maker:
         return tuple(self.size(most) for _ in range(self._integer(least_axes, 4)))
 
     def floats(self, *shape: int) -> np.ndarray:
-        """From the standard normal distribution."""
+        """An array drawn from the standard normal distribution."""
         return np.asarray(self.random.standard_normal(shape), self.dtype)
 
     def choice(self, *options: Any) -> Any:
-        """One of these. A failing case shrinks towards the first."""
+        """One of the options. A failing case shrinks towards the first."""
         return options[self._integer(0, len(options) - 1)]
 
     def permutation(self, length: int) -> tuple[int, ...]:

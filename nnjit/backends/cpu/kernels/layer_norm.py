@@ -32,7 +32,7 @@ def _weighted_moments(cotangent: np.ndarray, weight: np.ndarray, row: np.ndarray
 
 @njit
 def _center(row: np.ndarray, eps: float, distances: np.ndarray) -> tuple:
-    """Gives the distances' own mean, which is what rounding left out of the center, and 1 / std."""
+    """Write row - mean to `distances`. Returns their own mean, which rounding left in them, and 1 / std."""
     number = row.dtype.type
     share = number(1 / len(row))
     center = _moments(row)[0] * share

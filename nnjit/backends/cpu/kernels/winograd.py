@@ -147,7 +147,7 @@ def winograd_conv(program: CpuProgram, call: Call) -> None:
     tuned=True,
 )
 def winograd_conv_input_gradient(program: CpuProgram, call: Call) -> None:
-    """It is a convolution too: of the cotangent gradient, with the filters turned half round."""
+    """The input's gradient is a convolution too: of the cotangent, with the filters turned half round."""
     _convolve(program, call, [2 - border for border in call.op.window.before], gather_flipped_weights)
 
 

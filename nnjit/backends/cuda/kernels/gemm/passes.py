@@ -48,7 +48,7 @@ def input_gradient(window: Window, groups: int, cotangent: Array, weight: Array,
 
 
 def taps_in_sections(window: Window) -> int:
-    """Over all the sections of an input gradient. It can reach the square of the number of taps."""
+    """The number of taps in all sections of an input gradient, which can reach the square of the window's."""
     return math.prod(sum(len(reach.taps) for reach in _reaches(window, axis)) for axis in (0, 1))
 
 
@@ -76,7 +76,7 @@ def _reaches(window: Window, axis: int) -> Iterator[_Reach]:
 
 
 def _patches(window: Window, groups: int, x: Array) -> Matrix:
-    """For each output pixel, what the window sees there."""
+    """The im2col matrix of `x`, as tables: for each output pixel, the cells under the window."""
     tops, lefts = (np.arange(window.output[axis]) * window.stride[axis] - window.before[axis] for axis in (0, 1))
     downs, rights = (np.arange(window.size[axis]) * window.dilation[axis] for axis in (0, 1))
     channels = np.arange(x.shape[3] // groups)
