@@ -11,7 +11,7 @@ from nnjit.testing.checks import assert_slope, weighted_sum
 from nnjit.testing.comparison import assert_close, blaming, devices_to_check, largest
 from nnjit.training.model import Model
 
-ROWS = 5
+ROWS, OTHER_SEED = 5, 8191
 SLOPE_TOLERANCE = 1e-6
 CANCELLED = (
     1e-12  # a share of the largest result that is only rounding, as is the gradient of a bias before a batch norm
@@ -39,7 +39,8 @@ def check_layer(
         x: a batch of inputs, for a layer that takes integers or only some numbers. The default is normal noise.
         tolerance, floor: as in `assert_close`.
     """
-    random = np.random.default_rng(0)
+    # Seed 0 may have drawn `x`, and a cotangent that equals the input makes a norm's gradient cancel.
+    random = np.random.default_rng(0 if x is None else OTHER_SEED)
     is_listed = isinstance(input_shape, list) and not all(map(np.isscalar, input_shape))
     if x is None:
         shapes = input_shape if is_listed else [input_shape]
