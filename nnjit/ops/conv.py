@@ -3,12 +3,13 @@
 The references split channels into groups, and name the axes n (batch), g (group), c (channel), f (filter).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph import Batched, Node, Op, Spec, Value
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
@@ -18,7 +19,7 @@ from nnjit.options import whole_length
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """The settings that the three passes share."""
+    """The settings that the forward op and its two backward ops share."""
 
     window: Window
     groups: int
@@ -33,13 +34,13 @@ class Convolution(Op):
 
 
 @dataclass(frozen=True)
-class Conv2d(Convolution):
+class Conv2d(Convolution, saved_as="op.conv2d"):
     """(x, weight[, bias]) -> y"""
 
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
         require_floats(x, weight, *bias)
         self.window.check(x)
-        if weight.ndim != 4:
+        if weight.ndim != 4 or isinstance(weight.shape[0], Batched):
             raise ShapeError(f"expected a weight (out, in / groups, height, width), but got {weight.shape}")
         channels, filters = x.shape[1], weight.shape[0]
         if self.groups < 1 or channels % self.groups or filters % self.groups or not filters:
@@ -56,50 +57,66 @@ class Conv2d(Convolution):
         )
         return np.reshape(y, (len(x), len(weight), *self.window.output)) + np.reshape(bias, (-1, 1, 1))
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         x, weight, *bias = node.inputs
-        bias_gradient = [reduce.sum(upstream, (0, 2, 3)) for _ in bias]
-        weight_gradient = Conv2dWeightGradient(self.window, self.groups)(upstream, x)
-        return [Conv2dInputGradient(self.window, self.groups)(upstream, weight), weight_gradient, *bias_gradient]
+        bias_gradient = [reduce.sum(cotangent, (0, 2, 3)) for _ in bias]
+        weight_gradient = Conv2dWeightGradient(self.window, self.groups)(cotangent, x)
+        return [Conv2dInputGradient(self.window, self.groups)(cotangent, weight), weight_gradient, *bias_gradient]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
 
 
 @dataclass(frozen=True)
 class Conv2dInputGradient(Convolution):
-    """(upstream, weight) -> the gradient of x"""
+    """(cotangent, weight) -> the gradient of x"""
 
-    def infer(self, upstream: Spec, weight: Spec) -> Spec:
-        if upstream.ndim != 4 or weight.ndim != 4:
-            raise ShapeError(f"expected a gradient and a weight of 4 axes, but got {upstream} and {weight}")
-        x = upstream.with_shape((upstream.shape[0], weight.shape[1] * self.groups, *self.window.image))
-        require_gradient(upstream, Conv2d(self.window, self.groups).infer(x, weight))
+    def infer(self, cotangent: Spec, weight: Spec) -> Spec:
+        if cotangent.ndim != 4 or weight.ndim != 4:
+            raise ShapeError(f"expected a gradient and a weight of 4 axes, but got {cotangent} and {weight}")
+        x = cotangent.with_shape((cotangent.shape[0], weight.shape[1] * self.groups, *self.window.image))
+        require_gradient(cotangent, Conv2d(self.window, self.groups).infer(x, weight))
         return x
 
-    def reference(self, upstream: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        padded = np.zeros((len(upstream), weight.shape[1] * self.groups, *self.window.padded))
-        gradient, upstream, filters = (self._grouped(padded, 1), self._grouped(upstream, 1), self._grouped(weight, 0))
+    def reference(self, cotangent: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        padded = np.zeros((len(cotangent), weight.shape[1] * self.groups, *self.window.padded))
+        gradient, cotangent, filters = (self._grouped(padded, 1), self._grouped(cotangent, 1), self._grouped(weight, 0))
         for tap, cells in self.window.taps():
-            gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", upstream, filters[..., *tap])
+            gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", cotangent, filters[..., *tap])
         return padded[..., *self.window.interior]
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        dy, weight = node.inputs
+        settings = self.window, self.groups
+        return [Conv2d(*settings)(cotangent, weight), Conv2dWeightGradient(*settings)(dy, cotangent)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return not any(batched[1:])
 
 
 @dataclass(frozen=True)
 class Conv2dWeightGradient(Convolution):
-    """(upstream, x) -> the gradient of the weight"""
+    """(cotangent, x) -> the gradient of the weight"""
 
-    def infer(self, upstream: Spec, x: Spec) -> Spec:
-        if upstream.ndim != 4 or x.ndim != 4:
-            raise ShapeError(f"expected a gradient and images of 4 axes, but got {upstream} and {x}")
-        weight = x.with_shape((upstream.shape[1], x.shape[1] // max(self.groups, 1), *self.window.size))
-        require_gradient(upstream, Conv2d(self.window, self.groups).infer(x, weight))
+    def infer(self, cotangent: Spec, x: Spec) -> Spec:
+        if cotangent.ndim != 4 or x.ndim != 4:
+            raise ShapeError(f"expected a gradient and images of 4 axes, but got {cotangent} and {x}")
+        weight = x.with_shape((cotangent.shape[1], x.shape[1] // max(self.groups, 1), *self.window.size))
+        require_gradient(cotangent, Conv2d(self.window, self.groups).infer(x, weight))
         return weight
 
-    def reference(self, upstream: np.ndarray, x: np.ndarray) -> np.ndarray:
-        weight = np.zeros((upstream.shape[1], x.shape[1] // self.groups, *self.window.size))
-        gradient, upstream = self._grouped(weight, 0), self._grouped(upstream, 1)
+    def reference(self, cotangent: np.ndarray, x: np.ndarray) -> np.ndarray:
+        weight = np.zeros((cotangent.shape[1], x.shape[1] // self.groups, *self.window.size))
+        gradient, cotangent = self._grouped(weight, 0), self._grouped(cotangent, 1)
         padded = self._grouped(self.window.pad(x), 1)
         for tap, cells in self.window.taps():
-            gradient[..., *tap] = np.einsum("ngfhw,ngchw->gfc", upstream, padded[..., *cells])
+            gradient[..., *tap] = np.einsum("ngfhw,ngchw->gfc", cotangent, padded[..., *cells])
         return weight
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        dy, x = node.inputs
+        settings = self.window, self.groups
+        return [Conv2d(*settings)(x, cotangent), Conv2dInputGradient(*settings)(dy, cotangent)]
 
 
 @array_function("x", "weight", "bias")

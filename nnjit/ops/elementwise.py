@@ -22,7 +22,7 @@ def _widest(dtype: np.dtype) -> np.dtype:
 
 
 @dataclass(frozen=True)
-class Map(Op):
+class Map(Op, saved_as="op.map"):
     """`formula` of the operands, which broadcast as in NumPy and are converted to `dtype` first."""
 
     formula: Formula
@@ -54,6 +54,9 @@ class Map(Op):
             gradient = upstream if formula == IDENTITY else Map(formula, self.dtype)(*operands)
             gradients.append(cast(sum_to(broadcast_to(gradient, upstream.shape), operand.shape), operand.dtype))
         return gradients
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return True
 
 
 IDENTITY = Formula.trace(lambda x: x, 1, "cast")

@@ -52,7 +52,7 @@ class Signature:
     is_bare: bool  # whether the function returns one array, not a tuple
 
     def results_for(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """With the batch size that `inputs` have, if they have one by now."""
+        """The results' specs, with the batch size that `inputs` have, if they have one by now."""
         pairs = (zip(old.shape, new.shape, strict=False) for old, new in zip(self.arguments, inputs, strict=False))
         sizes = [n // old.multiple for pair in pairs for old, n in pair if isinstance(old, Batched) and type(n) is int]
         return [spec.with_batch(sizes[0]) if sizes else spec for spec in self.results]
@@ -63,7 +63,7 @@ class Signature:
 
 
 class WrongResult(ShapeError):
-    """Its arguments are the parts of its message, since compiled code cannot format one."""
+    """A host function's result has the wrong form. `args` are the message's parts: compiled code cannot format."""
 
     def __str__(self) -> str:
         if len(self.args) == 1:  # whoever caught it has reworded it
@@ -75,7 +75,7 @@ class WrongResult(ShapeError):
 
 
 @dataclass(frozen=True)
-class HostCall(Op):
+class HostCall(Op, saved_as="op.host_call"):
     """(*arguments) -> (*results), by one link of an opaque function.
 
     So that it has an input and an output, a function without arguments is given a spare one that it never sees, and
@@ -115,8 +115,8 @@ class HostCall(Op):
         self.call(inputs[: len(self.signature.arguments)], results)
         return tuple(results) or (np.empty(0, bool),)
 
-    def gradient(self, node: Node, upstream: Any) -> Sequence[Value | None]:
-        return by_grad(self.function, self.signature, node, upstream if isinstance(upstream, tuple) else [upstream])
+    def gradient(self, node: Node, cotangent: Any) -> Sequence[Value | None]:
+        return by_grad(self.function, self.signature, node, cotangent if isinstance(cotangent, tuple) else [cotangent])
 
     def call(self, arguments: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> None:
         """Call it from Python, on copies that it may keep or change, and store what it returns."""
@@ -125,7 +125,7 @@ class HostCall(Op):
             target[...] = self.checked(position, result, target)
 
     def untraced(self, arguments: Sequence[Any]) -> Any:
-        """If the callee uses nnjit, that is no part of whatever is being traced meanwhile."""
+        """Call the function outside any trace, so that its own use of nnjit adds no nodes to one."""
         token = TRACE.set(None)
         try:
             return self.callee(*arguments)
@@ -163,16 +163,21 @@ class HostCall(Op):
         return f"{'the result' if self.signature.is_bare else f'result {position}'} of {self.name}"
 
 
-def by_grad(function: Opaque, signature: Signature, node: Node, upstreams: Sequence[Value]) -> list[Value | None]:
-    if "grad" not in function.links or getattr(node.op, "link", None) == "grad":
+def by_grad(function: Opaque, signature: Signature, node: Node, cotangents: Sequence[Value]) -> list[Value | None]:
+    if isinstance(node.op, HostCall) and node.op.link == "grad":
+        raise TraceError(
+            f"There is no second derivative for `{function.__name__}`: its `grad=` cannot be differentiated. Write the "
+            "function with `nj.ops`, or give `foreign` such a `fallback=` and no `grad=`."
+        )
+    if "grad" not in function.links:
         raise TraceError(f"There is no gradient for {node}. Give `lift` or `foreign` one with `grad=`.")
     arguments = node.inputs[: len(signature.arguments)]
-    shares = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *upstreams]).outputs
-    return [*shares, *[None] * (len(node.inputs) - len(arguments))]
+    gradients = Node(HostCall(function, "grad", signature.of_gradient), [*arguments, *cotangents]).outputs
+    return [*gradients, *[None] * (len(node.inputs) - len(arguments))]
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Control):
+class Chain(Control, saved_as="op.chain"):
     """(*arguments, *captured) -> (*results), by the function's link for the device, or else by `fallback`."""
 
     function: Opaque

@@ -1,12 +1,14 @@
 """Looking up slices of a table by an array of indices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value
+from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.shape import reshape
@@ -28,6 +30,11 @@ def _rows(indices: np.ndarray, length: int, wraps: bool) -> np.ndarray:
     return np.where((rows >= 0) & (rows < length), rows, length)
 
 
+def if_in_range(indices: Value, lowest: int, length: int, inside: Value, outside: int) -> Value:
+    """`inside` where lowest <= indices < length, and `outside` elsewhere."""
+    return where((indices >= constant(lowest)) & (indices < constant(length)), inside, outside)
+
+
 class IndexRange(NamedTuple):
     indices: Value
     lowest: int
@@ -42,7 +49,7 @@ class Lookup(Op):
 
 
 @dataclass(frozen=True)
-class Take(Lookup):
+class Take(Lookup, saved_as="op.take"):
     """(table, indices) -> the table with `axis` replaced by the slices at `indices`, or by `missing` values."""
 
     axis: int
@@ -61,33 +68,43 @@ class Take(Lookup):
         extended = np.insert(table, table.shape[self.axis], missing(table.dtype), self.axis)
         return extended.take(_rows(indices, table.shape[self.axis], self.wraps), self.axis)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         table, indices = node.inputs
-        return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(upstream, indices), None]
+        return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(cotangent, indices), None]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return self.axis != 0 or not batched[0]
 
 
 @dataclass(frozen=True)
 class TakeGradient(Op):
-    """(upstream, indices) -> the gradient of a table with `length` slices. Each adds up its terms in their order."""
+    """(cotangent, indices) -> the gradient of a table with `length` slices. Repeated indices add up in order."""
 
     axis: int
     wraps: bool
     length: int
 
-    def infer(self, upstream: Spec, indices: Spec) -> Spec:
-        require_floats(upstream)
+    def infer(self, cotangent: Spec, indices: Spec) -> Spec:
+        require_floats(cotangent)
         _require_indices(indices)
         end = self.axis + indices.ndim
-        if not 0 <= self.axis <= upstream.ndim or upstream.shape[self.axis : end] != indices.shape or self.length < 0:
-            raise ShapeError(f"{upstream} is no result of taking {indices} from {self.length} along axis {self.axis}")
-        return upstream.with_shape((*upstream.shape[: self.axis], self.length, *upstream.shape[end:]))
+        if not 0 <= self.axis <= cotangent.ndim or cotangent.shape[self.axis : end] != indices.shape or self.length < 0:
+            raise ShapeError(f"{cotangent} is no result of taking {indices} from {self.length} along axis {self.axis}")
+        return cotangent.with_shape((*cotangent.shape[: self.axis], self.length, *cotangent.shape[end:]))
 
-    def reference(self, upstream: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        before, after = upstream.shape[: self.axis], upstream.shape[self.axis + indices.ndim :]
+    def reference(self, cotangent: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        before, after = cotangent.shape[: self.axis], cotangent.shape[self.axis + indices.ndim :]
         extended = np.zeros((*before, self.length + 1, *after))
         places: Any = (*[slice(None)] * self.axis, _rows(indices, self.length, self.wraps))
-        np.add.at(extended, places, upstream)
+        np.add.at(extended, places, cotangent)
         return extended.take(np.arange(self.length), self.axis)
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        """An index out of range added nothing, so its term gets 0, and not the NaN that `Take` gives."""
+        terms, indices = node.inputs
+        aligned = reshape(indices, (*indices.shape, *[1] * (terms.ndim - self.axis - indices.ndim)))
+        taken = Take(self.axis, self.wraps)(cotangent, indices)
+        return [if_in_range(aligned, -self.length if self.wraps else 0, self.length, taken, 0), None]
 
 
 def checked_indices(indices: Any, length: int | Batched, wraps: bool, pads: bool = False) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -19,7 +20,7 @@ Kind = Literal["sum", "mean", "max", "min", "argmax"]
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(Op, saved_as="op.reduce"):
     """Combine the elements along `axes`. "argmax" takes one axis, and gives the first NaN or maximum."""
 
     kind: Kind
@@ -44,23 +45,26 @@ class Reduce(Op):
         return getattr(x, self.kind)(self.axes[0] if self.kind == "argmax" else self.axes)
 
     def identity(self, dtype: np.dtype) -> np.generic:
-        """What a sum, a maximum or a minimum can start from."""
+        """The identity element of a sum, a maximum or a minimum."""
         least, most = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
         return dtype.type({"sum": 0, "max": least, "min": most}[self.kind])
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
         [x] = node.inputs
         if self.kind in ("max", "min"):  # elements that tie share the gradient evenly
             winners = (x == _with_unit_axes(node.output, x, self.axes)).astype(x.dtype)
-            return [winners * _with_unit_axes(upstream / sum(winners, self.axes), x, self.axes)]
+            return [winners * _with_unit_axes(cotangent / sum(winners, self.axes), x, self.axes)]
         if self.kind == "mean":
             # A value, not a literal: a count of 1 would simplify to another formula, and so compile anew.
-            upstream = upstream / constant(math.prod(x.shape[axis] for axis in self.axes), x.dtype)
-        return [broadcast_to(_with_unit_axes(upstream, x, self.axes), x.shape)]
+            cotangent = cotangent / constant(math.prod(x.shape[axis] for axis in self.axes), x.dtype)
+        return [broadcast_to(_with_unit_axes(cotangent, x, self.axes), x.shape)]
+
+    def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
+        return 0 not in self.axes
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Op, saved_as="op.broadcast"):
     shape: tuple[int, ...]
 
     def infer(self, x: Spec) -> Spec:
@@ -72,8 +76,8 @@ class Broadcast(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, self.shape)
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value]:
-        return [sum_to(upstream, node.inputs[0].shape)]
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [sum_to(cotangent, node.inputs[0].shape)]
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,9 @@ class SquaredNorm(Op):
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return np.sum([np.square(array).sum() for array in arrays])
+
+    def gradient(self, node: Node, cotangent: Value) -> list[Value]:
+        return [2 * cotangent * x for x in node.inputs]
 
 
 def broadcast_to(x: Value, shape: tuple[int, ...]) -> Value:
