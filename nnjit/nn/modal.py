@@ -64,7 +64,7 @@ class Modal(Op):
 
 
 @dataclass(frozen=True)
-class Dropping(Modal):
+class Dropping(Modal, saved_as="op.dropout_layer"):
     """(x, *turns) -> x with a share `p` of it zeroed.
 
     The mask follows from the model's key and step, `stream`, and the iteration of each loop around it alone.
@@ -82,7 +82,7 @@ class Dropping(Modal):
 
 
 @dataclass(frozen=True)
-class ModelKey(Modal):
+class ModelKey(Modal, saved_as="op.model_key"):
     """() -> the model's key and step, from which a random array with no seed of its own is drawn."""
 
     def infer(self) -> list[Spec]:  # type: ignore[override]
@@ -95,7 +95,7 @@ class ModelKey(Modal):
 
 
 @dataclass(frozen=True)
-class Assign(Modal):
+class Assign(Modal, saved_as="op.assign"):
     """(buffer, value): from here on, the buffer holds the value."""
 
     impure = True
@@ -113,7 +113,7 @@ class Assign(Modal):
 
 
 @dataclass(frozen=True)
-class Normalizing(Modal):
+class Normalizing(Modal, saved_as="op.batch_norm_layer"):
     """(x, weight, bias, running mean, running variance) -> x, normalised channel by channel."""
 
     eps: float

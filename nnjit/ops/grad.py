@@ -12,7 +12,7 @@ from nnjit.ops.control import Control
 
 
 @dataclass(frozen=True, eq=False)
-class Grad(Control):
+class Grad(Control, saved_as="op.grad"):
     """(*arguments, *captured) -> (the scalar that `function` gives, *its gradient for each argument)
 
     `nj.grad` leaves one in a net. It becomes a backward pass only once the net has been rewritten, and its mode and

@@ -8,7 +8,7 @@ from nnjit.ops.plumbing import Unchanged
 
 
 @dataclass(frozen=True)
-class StopGradient(Unchanged):
+class StopGradient(Unchanged, saved_as="op.stop_gradient"):
     is_view = True
 
     def gradient(self, node: Node, cotangent: Value) -> list[None]:

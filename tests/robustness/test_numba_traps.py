@@ -22,8 +22,8 @@ from nnjit.backends.cpu.runner import native
 from nnjit.backends.devices import open_device
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import trace
-from nnjit.testing import check_op
 from nnjit.testing.table import ROWS
+from tests.checks import check_op
 from tests.nets import blobs, floats, stateful
 from tests.training.test_costs import train_cnn
 
@@ -31,7 +31,7 @@ PACKED = r"\bv?(add|sub|mul|div|max|min|cmp\w*|fn?m(add|sub)\d+)ps\b"
 DOUBLE = r"\bv?(cvt(ss|si)2sd|cvtps2pd|(add|sub|mul|div|max|min|sqrt|fn?m(add|sub)\d+)[sp]d)\b"
 # Long totals, and what is worked out once for a row or a channel.
 MEANT_IN_FLOAT64 = {
-    *("sum_axis", "sum_squares", "softmax_rows", "normalize_each_row", "unnormalize_each_row"),
+    *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
     *("finish_spread", "finish_gradients", "divide_by_std"),
 }
 
