@@ -1,5 +1,6 @@
 """Placement: a device for every node, and a transfer wherever the device changes."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -90,13 +91,19 @@ class Placer:
         last = graph.outputs[0].node if graph.outputs else graph.nodes[-1]
         return AutoDevices(layers, layers.get(last.scope.layer) or self._settled(last, last.scope.device) or "cpu")
 
-    @cached_property
+    @property
     def _gpu(self) -> Any:
+        """None in a forked process, which cannot even ask about a GPU that its parent opened."""
+        gpu, process = self._opened
+        return gpu if process == os.getpid() else None
+
+    @cached_property
+    def _opened(self) -> tuple[Any, int]:
         try:
-            return own_gpu()
+            return own_gpu(), os.getpid()
         except DeviceError as error:
             self.notes[f"device='auto' chose the CPU. {error}"] = None
-            return None
+            return None, os.getpid()
 
     def _has_room(self, nbytes: int) -> bool:
         try:

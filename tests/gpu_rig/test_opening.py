@@ -139,6 +139,36 @@ os.wait()
     assert output.splitlines() == [FORKED] * 3
 
 
+def test_what_auto_put_on_the_cpu_works_after_a_fork_and_the_rest_says_why_not(rig):
+    output = rig.run_python("""
+import os, traceback
+import numpy as np
+import nnjit as nj
+
+x = np.ones((8, 4), np.float32)
+small, wide = (nj.Model(nj.Linear(n), (n,), loss="mse", threads=1) for n in (4, 2048))
+double = nj.function(lambda x: x + x)
+double(x)
+print(small.placement[""], wide.placement[""], flush=True)
+if os.fork() == 0:
+    try:
+        small.fit(x, x, verbose=False)
+        print(small.predict(x).shape, double(x[:3]).sum(), "Kernels" in small.explain())
+        rows = np.ones((1, 2048), np.float32)
+        for attempt in lambda: wide.predict(rows), lambda: wide.train_step(rows, rows):
+            try:
+                attempt()
+            except nj.DeviceError as error:
+                print(error)
+    except Exception:
+        traceback.print_exc(file=sys.stdout)
+    sys.stdout.flush()
+    os._exit(0)
+os.wait()
+""")
+    assert output.splitlines() == ["cpu cuda", "(8, 4) 24.0 True", FORKED, FORKED]
+
+
 AS_A_CARD = """
 import contextlib, pytest
 gpu_rig._installed, gpu_rig.recording = False, lambda: contextlib.nullcontext([])
