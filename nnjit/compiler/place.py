@@ -81,7 +81,7 @@ class Placer:
 
     def choose(self, graph: Graph, training: bool = False) -> AutoDevices:
         """The devices that are estimated to be fastest for one run of `graph`, or for training it."""
-        if not self.has_choice(graph):
+        if not (graph.nodes and self.has_choice(graph)):
             return ONLY_THE_CPU
         estimate = self.estimate(graph, training)
         layers = estimate.fastest()

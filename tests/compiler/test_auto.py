@@ -152,3 +152,9 @@ def test_products_and_convolutions_count_their_operations():
     x, image = (placeholder(Spec(shape, "float32")) for shape in ((5, 2, 3), (2, 3, 6, 6)))
     values = x @ floats(5, 3, 7), nj.ops.linear(x, floats(4, 3)), nj.ops.conv2d(image, floats(8, 3, 3, 3)), x + x
     assert [flops(value.node) for value in values] == [2 * 5 * 2 * 3 * 7, 2 * 10 * 3 * 4, 2 * 2 * 8 * 16 * 27, 0]
+
+
+def test_a_function_that_computes_nothing(cuda):
+    nothing = nj.function(lambda: None)
+    assert nothing() is None
+    assert "Kernels: 0." in nothing.explain()
