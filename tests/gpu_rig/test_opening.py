@@ -1,4 +1,4 @@
-"""Opening a GPU, and what "cuda" and "auto" do when that fails. tests/stacks does the same with real clashes."""
+"""Opening a GPU, and what "cuda" and "auto" do when that fails. tests/packaging has real clashes."""
 
 import importlib
 import sys
@@ -180,7 +180,7 @@ sys.exit(pytest.main(["--gpu", "-q", "-p", "no:cacheprovider", "-k", "not simula
 @pytest.mark.full
 def test_what_applies_to_a_card_runs_there(rig):
     """The rig passes for a T4, and hides its counters and records."""
-    output = rig.run_python(f"FOLDER = {gpu_rig.__path__[0]!r}\n{AS_A_CARD}")
+    output = rig.run_python(f"FOLDER = {gpu_rig.__path__[0]!r}\n{AS_A_CARD}", PYTEST_ADDOPTS="")
     assert int(output.splitlines()[-1].split()[0]) >= 35
     assert "needs the stand-in driver" in output
     assert "neither tf32 nor bf16" in output
