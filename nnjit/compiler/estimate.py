@@ -58,7 +58,7 @@ class Estimate:
         self.layers: dict[str, dict[str, float]] = {}  # in running order; seconds by device
         self.nbytes: Counter[str] = Counter()  # that each layer keeps on its device
         self._settled, self._devices, self._settings = settled, devices, settings
-        self._leaders = _leaders(graph)
+        self._leaders = leaders(graph)
         self._transfers = defaultdict[tuple[Site, Site], float](float)  # seconds, if the two sites' devices differ
         # `fit` keeps its data on the device of the first layer, and only a log comes back.
         sites = self._add(graph, None if training else HOST, None, turns=1)
@@ -189,7 +189,7 @@ def _turns(loop: Loop, node: Node) -> int:
     return max(0, min(most, UNKNOWN_TURNS) if loop.test or most == NO_LIMIT else most)
 
 
-def _leaders(graph: Graph) -> dict[str, str]:
+def leaders(graph: Graph) -> dict[str, str]:
     """For each layer in a branch or a loop, the layer that it goes with."""
     follows: dict[str, str] = {}
 

@@ -30,7 +30,7 @@ class AutoDevices(NamedTuple):
     """The device that "auto" chose for each layer of a graph."""
 
     layers: Mapping[str, str]
-    elsewhere: str  # for what follows the layers, as a loss does
+    elsewhere: str  # for what belongs to none of them
 
     def __call__(self, layer: str) -> str:
         return self.layers.get(layer, self.elsewhere)

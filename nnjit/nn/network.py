@@ -51,6 +51,11 @@ class Network:
     def outputs(self) -> tuple[Value, ...]:
         return self.graph.outputs[: self.output_count]
 
+    @property
+    def output_prefixes(self) -> list[str]:
+        """What begins the names of each output's loss and metrics."""
+        return [f"{index}." * self.lists_outputs for index in range(self.output_count)]
+
     @cached_property
     def weights(self) -> dict[str, Variable]:
         return {node.op.path: node.op for node in self.graph.nodes if isinstance(node.op, Variable)}

@@ -90,7 +90,7 @@ class Objective:
                 raise DataError(f"A loss needs floats, but output {index} of the net is {output.dtype}.")
             own = as_loss(losses[index])._for_output(output)
             weight = non_negative("loss_weights", weights[index])
-            heads.append(Head(f"{index}." * several, own, weight, _metrics(lists[index])))
+            heads.append(Head(network.output_prefixes[index], own, weight, _metrics(lists[index])))
         return cls(tuple(heads))
 
     @property

@@ -12,9 +12,10 @@ from nnjit.backends.device import Settings
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler import new_engine
 from nnjit.compiler.engine import NativeEngine
-from nnjit.compiler.place import Location
+from nnjit.compiler.estimate import leaders
+from nnjit.compiler.place import AutoDevices, Location
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Graph, Spec, Variable, placeholder
+from nnjit.graph import Graph, Input, Spec, Variable, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
 from nnjit.nn.module import is_within
@@ -55,6 +56,8 @@ class State:
         self.placed = self.engine.place(self.forward_graph(2, every_layer=True))
         self.home = self.placed.outputs[0].node.device  # of the counters
         self.entry = next((node.device for node in self.placed.nodes if needs_kernel(node)), self.home)  # of data sets
+        if isinstance(self.engine, NativeEngine) and (kept := self.engine.placer.kept):
+            self.engine.placer.kept = kept._replace(layers={**self._followers(kept), **kept.layers})
         locations = {
             node.op: self.engine.best_location(node.output, self.placed)
             for node in self.placed.nodes
@@ -67,6 +70,17 @@ class State:
             self.engine.create(variable, location, None)
         for counter, start in (self.step, 0), (self.seed, seed), (self.healthy, 1):
             self.engine.create(counter, Location(self.home, ()), start)
+
+    def _followers(self, chosen: AutoDevices) -> dict[str, str]:
+        """Devices for what inference leaves out. A loss goes with its output, and dropout with its input or loop."""
+        busy = {node.scope.layer for node in self.placed.nodes if node.inputs}
+        in_loops = {layer: chosen(leader) for layer, leader in leaders(self.network.graph).items()}
+        idle = {layer: device for layer, device in (in_loops | self.placement).items() if layer not in busy}
+        return idle | {f"{prefix}loss": self._device_of(n) for n, prefix in enumerate(self.network.output_prefixes)}
+
+    def _device_of(self, activation: int) -> str:
+        node = self.placed.outputs[activation].node
+        return self.entry if isinstance(node.op, Input) else node.device
 
     def forward_graph(self, batch: int, every_layer: bool = False) -> Graph:
         """Inference on one batch. It gives the net's outputs, and with `every_layer` those of its layers too."""
@@ -93,7 +107,7 @@ class State:
         placement: dict[str, str] = {}
         for use in self.network.uses:
             if use.outputs and not use.is_container:
-                placement.setdefault(use.path, working.get(use.path, self.placed.outputs[use.outputs[0]].node.device))
+                placement.setdefault(use.path, working.get(use.path, self._device_of(use.outputs[0])))
             elif use.path in working and not use.is_container:  # in a branch or a loop
                 placement.setdefault(use.path, working[use.path])
         return placement

@@ -84,6 +84,50 @@ def test_a_net_is_split_where_that_pays_and_trains_alike(rig):
     assert_near(split.state_dict(), whole.state_dict())
 
 
+def devices_in_a_training_step(model):
+    """By layer, as `explain` shows them. A copy is not work of the layer that waits for it."""
+    found = {}
+    for layer, device in re.findall(r"^(\S+) .* (cpu|cuda) +(?!copy)\w+ *$", model.explain(), re.MULTILINE):
+        found.setdefault(layer, set()).add(device)
+    return found
+
+
+def test_dropout_goes_with_its_input(card):
+    wide = [nj.Dropout(), nj.Linear(2048), nj.Dropout(), nj.Dropout(), nj.Linear(4)]
+    net = nj.Sequential(*wide, nj.Linear(4, device="cpu"), nj.Dropout(), nj.Linear(4, device="cpu"))
+    model = nj.Model(net, (2048,), loss="mse", threads=1)
+    assert list(model.placement.values()) == ["cuda"] * 5 + ["cpu"] * 3
+    found = devices_in_a_training_step(model)
+    assert {layer: found[layer] for layer in model.placement} == {k: {v} for k, v in model.placement.items()}
+
+
+class DroppingInALoop(nj.Module):
+    def __init__(self):
+        self.drop, self.cell, self.head = nj.Dropout(), nj.Linear(2048), nj.Linear(2, device="cpu")
+
+    def forward(self, x):
+        return self.head(nj.scan(lambda state, _: (self.cell(self.drop(state)), None), x, length=3)[0])
+
+
+def test_dropout_in_a_loop_goes_with_the_loop(card):
+    found = devices_in_a_training_step(nj.Model(DroppingInALoop(), (2048,), loss="mse", threads=1))
+    assert found["drop"] == found["cell"] == {"cuda"}
+
+
+class TwoHeads(nj.Module):
+    def __init__(self, order):
+        self.small, self.wide, self.order = nj.Linear(2, device="cpu"), nj.Linear(2048), order
+
+    def forward(self, x):
+        return [self.small(x), self.wide(x)][:: self.order]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_loss_goes_with_its_own_output(card, order):
+    found = devices_in_a_training_step(nj.Model(TwoHeads(order), (2048,), loss="mse", threads=1))
+    assert [found["0.loss"], found["1.loss"]] == [{"cpu"}, {"cuda"}][::order]
+
+
 def test_a_function_is_placed_for_each_size_and_pays_for_its_arguments(card):
     def where(function, size):
         square = np.zeros((size, size), np.float32)
