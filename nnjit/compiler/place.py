@@ -71,9 +71,9 @@ class Placer:
         return inline(flatten(graph, device_for, self.notes).rewrite(place), decomposed)
 
     def has_choice(self, graph: Graph) -> bool:
-        """Whether some of the graph is left to "auto", and there is a GPU for it."""
+        """Whether some of the graph is left to "auto", and there is a GPU for it. The simulator is no rival."""
         is_asked = self.default == "auto" or any(node.scope.device == "auto" for node in graph.all_nodes())
-        return is_asked and self._gpu is not None
+        return is_asked and self._gpu is not None and not self._gpu.simulated
 
     def estimate(self, graph: Graph, training: bool = False) -> Estimate:
         """The time of each layer on each device. The graph must be one that `has_choice`."""

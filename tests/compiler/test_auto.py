@@ -13,6 +13,7 @@ import nnjit as nj
 from nnjit.backends.cuda import open_device
 from nnjit.compiler.cost import flops
 from nnjit.graph import Spec, placeholder
+from tests import gpu_rig
 from tests.nets import assert_near, floats
 
 pytestmark = pytest.mark.usefixtures("true_estimates")
@@ -202,3 +203,27 @@ def test_a_function_that_computes_nothing(cuda):
     nothing = nj.function(lambda: None)
     assert nothing() is None
     assert "Kernels: 0." in nothing.explain()
+
+
+ON_THE_SIMULATOR = """
+import numpy as np
+from numba import cuda
+import nnjit as nj
+
+@cuda.jit
+def double(x, y):
+    if (i := cuda.grid(1)) < y.size:
+        y[i] = 2 * x[i]
+
+link, x = nj.foreign(cuda=double, cpu=np.negative), np.float32([1, 2])
+run, wide = nj.function(lambda x: link(x) + 1), nj.Model(nj.Linear(2048), (2048,), loss="mse")
+print(run(x).tolist(), wide.placement, run.explain(x), wide.explain(), sep="\\n")
+"""
+
+
+def test_the_simulator_runs_only_a_cuda_link_and_gets_no_estimate(cuda):
+    output = gpu_rig.run_python(ON_THE_SIMULATOR, rig=False, NUMBA_ENABLE_CUDASIM=1)
+    assert output.splitlines()[:2] == ["[3.0, 5.0]", "{'': 'cpu'}"]
+    assert re.search(r"add .* cpu ", output)
+    assert "cuda is Numba's simulator" in output
+    assert "estimates" not in output

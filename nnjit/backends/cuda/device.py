@@ -19,7 +19,6 @@ LAUNCH_SECONDS = 3e-6  # of a kernel with little to do, within a graph
 MULTIPROCESSOR_FLOPS = 100e9  # half the float32 peak of a T4's, and a fifth of an H100's
 MULTIPROCESSOR_BYTES_PER_SECOND = 6e9  # most of a T4's share of its memory's bandwidth
 FLOAT64_SLOWDOWN, DATA_CENTRE_FLOAT64_SLOWDOWN = 32, 8  # the A100, H100 and B200 have many float64 units
-SIMULATOR_SLOWDOWN = 1e6
 
 
 class CudaDevice(Device):
@@ -120,7 +119,7 @@ class CudaDevice(Device):
     def estimate(self, work: Work, settings: Settings) -> float:
         flops = work.flops * (self._float64_slowdown if work.dtype == np.float64 else 1)
         alone = max(flops / MULTIPROCESSOR_FLOPS, work.nbytes / MULTIPROCESSOR_BYTES_PER_SECOND)
-        return (LAUNCH_SECONDS + alone / self.multiprocessors) * (SIMULATOR_SLOWDOWN if self.simulated else 1)
+        return LAUNCH_SECONDS + alone / self.multiprocessors
 
     @property
     def _float64_slowdown(self) -> int:
