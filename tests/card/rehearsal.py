@@ -38,7 +38,8 @@ SIZES = Sizes(
 
 if __name__ == "__main__":
     # Only the processes that the command starts see these, as only they touch the card.
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (STAND_INS, CHECKOUT)))
+    folders = STAND_INS, CHECKOUT, os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     os.environ["PATH"] = os.pathsep.join((str(STAND_INS), os.environ["PATH"]))
     os.environ["OMP_WAIT_POLICY"] = "passive"  # on a busy host, spinning threads slow PyTorch a hundredfold
     sys.exit(main(sizes=SIZES))

@@ -79,7 +79,7 @@ def install():
         raise RuntimeError(reason)
     install_driver()  # numba-cuda looks for the driver as it is imported
 
-    from nnjit.backends.cuda import arguments, compile
+    from nnjit.backends.cuda import arguments, compile  # first, as they make `numba.cuda` numba-cuda's
     from nnjit.backends.cuda.driver import DriverContext
 
     from . import emulator, instrument

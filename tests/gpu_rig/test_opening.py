@@ -36,6 +36,23 @@ def test_a_missing_driver_is_reported_before_numba_cuda_is_imported():
     assert output.endswith("False\n")
 
 
+WITHOUT_THE_PTH_FILE = """
+sys.meta_path.remove(sys.modules.pop("_numba_cuda_redirector").finder)
+from tests import gpu_rig
+"""
+
+
+def test_numba_cuda_works_from_a_folder_whose_pth_files_are_not_read(rig):
+    """As after `pip install --target`."""
+    code = "gpu_rig.install(); import nnjit as nj; print(nj.function(nj.ops.relu, 'cuda')([-1.0, 2.0]).tolist())"
+    assert rig.run_python(WITHOUT_THE_PTH_FILE + code, rig=False) == "[0.0, 2.0]\n"
+
+
+def test_an_earlier_import_of_the_built_in_numba_cuda_is_reported(rig):
+    output = rig.run_python(f"{WITHOUT_THE_PTH_FILE}gpu_rig.install_driver(); import numba.cuda{OPEN}", rig=False)
+    assert output.startswith("DeviceError Numba's built-in `numba.cuda` was imported")
+
+
 def test_a_missing_extra_is_reported(unopened, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
     with pytest.raises(nj.DeviceError, match=r'not installed. Run `pip install --upgrade "numba-cuda\[cu1[23]\]'):

@@ -11,6 +11,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import math
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,11 @@ class Proof:
         """Load numba-cuda, and register nnjit's kernels."""
         if importlib.util.find_spec("numba_cuda") is None:
             raise DeviceError(f"CUDA needs numba-cuda, which is not installed. {how_to_install(self.driver_major)}")
+        if getattr(sys.modules.get("numba.cuda"), "implementation", None) == "Built-in":
+            raise DeviceError(
+                "Numba's built-in `numba.cuda` was imported in place of numba-cuda's, as happens when numba-cuda is "
+                "found through PYTHONPATH. Put `import _numba_cuda_redirector` before the first import of `numba.cuda`."
+            )
         with self._step("Importing NVIDIA's bindings", *BINDINGS):
             importlib.import_module("cuda.bindings.driver")
             importlib.import_module("cuda.core")

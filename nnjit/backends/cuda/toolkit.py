@@ -11,6 +11,8 @@ import numpy as np
 # numba-cuda 0.30 registers an overload of this name, which NumPy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)
 
+# This makes `numba.cuda` numba-cuda's. Its .pth file does that only in a site folder, and not on PYTHONPATH.
+import _numba_cuda_redirector  # noqa: F401
 from numba import config, cuda
 from numba.cuda import cgutils, compiler, dispatcher, types
 from numba.cuda.cudadrv import libs, nvrtc
