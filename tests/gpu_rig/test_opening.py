@@ -79,6 +79,33 @@ def test_libraries_that_are_newer_than_the_driver_are_reported(rig, unopened, mo
         open_device()
 
 
+@pytest.mark.parametrize(
+    ("driver", "bindings", "libraries", "uninstalled"),
+    [
+        (
+            12,
+            "12.9.7",
+            ("nvidia-nvjitlink", "nvidia-cufile", "nvidia-nvjitlink-cu12"),
+            "nvidia-nvjitlink nvidia-cufile",
+        ),
+        (12, "13.0.3", ("nvidia-nvvm",), "nvidia-nvvm"),
+        (13, "12.9.7", ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12"), "nvidia-nvvm"),
+        (12, "12.9.7", ("nvidia-nvjitlink-cu12",), None),
+        (13, "13.0.3", ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12"), None),
+    ],
+)
+def test_the_advice_for_cuda_12_removes_the_libraries_of_13(monkeypatch, driver, bindings, libraries, uninstalled):
+    versions = dict.fromkeys(libraries, "1") | {"cuda-bindings": bindings}
+    monkeypatch.setattr(
+        stack, "installed", lambda names=stack.PACKAGES: {n: versions[n] for n in names if n in versions}
+    )
+    advice = stack.how_to_install(driver)
+    assert advice.startswith(
+        f"Run `pip uninstall {uninstalled}`, then `pip install" if uninstalled else "Run `pip install"
+    )
+    assert ("PyTorch" in advice) == bool(uninstalled)
+
+
 def break_import(monkeypatch):
     real, fail = importlib.import_module, raising(AttributeError("no NPDatetime"))
     monkeypatch.setattr(importlib, "import_module", lambda *args: (fail if "cuda.kernels" in args[0] else real)(*args))

@@ -16,8 +16,9 @@ from tests.packaging.environments import demo_accuracy, new_environment, pip, ru
 OLDEST = Path(__file__).with_name("oldest.txt")
 PYTHON = os.environ.get("OLDEST_PYTHON") or sys.executable
 FIRST_CONTACT = """
-import json, warnings
+import json, sys, warnings
 import gpu_rig
+gpu_rig.settings.driver_version = int(sys.argv[1])
 gpu_rig.install_driver()
 import nnjit as nj
 
@@ -49,9 +50,9 @@ def install(python, *requirements):
     pip(python, "install", "--no-compile", *requirements)
 
 
-def first_contact(python):
+def first_contact(python, driver_version=13000):
     """Where "auto" puts a large layer, the warnings that it gives, and why "cuda" is refused."""
-    return json.loads(run(python, "-c", FIRST_CONTACT, folder=python.parents[1]).splitlines()[-1])
+    return json.loads(run(python, "-c", FIRST_CONTACT, str(driver_version), folder=python.parents[1]).splitlines()[-1])
 
 
 def assert_the_demo_trains_on_both_devices(python):
@@ -82,7 +83,11 @@ def assert_clash_is_named(python, *culprits):
     for culprit in culprits:
         assert culprit.replace("==", " ") in warning
         assert culprit.replace("==", " ") in refusal
-    return shlex.split(re.search(r"`pip install (.*?)`", refusal)[1])
+    return advised("install", refusal)
+
+
+def advised(command, refusal):
+    return shlex.split(re.search(f"`pip {command} (.*?)`", refusal)[1])
 
 
 CLASHES = {
@@ -101,3 +106,14 @@ def test_a_clash_is_named_and_the_extra_or_the_advice_repairs_it(python, sources
     install(python, "--no-deps", "cuda-core==0.3.2")  # no extra can say that these two clash
     install(python, *assert_clash_is_named(python, "numba-cuda==0.22.2", "numba==0.68.1"))
     assert first_contact(python) == ["cuda", [], None]
+
+
+def test_the_advice_repairs_a_mix_of_cuda_12_and_13_under_a_driver_for_12(python, sources):
+    """As a PyTorch for CUDA 13 leaves it."""
+    install(python, f"{sources['wheel']}[cuda12]")
+    install(python, "cuda-toolkit[nvjitlink,nvrtc,cudart]==13.*")
+    device, _, refusal = first_contact(python, driver_version=12080)
+    assert device == "cpu"
+    pip(python, "uninstall", "--yes", *advised("uninstall", refusal))
+    install(python, *advised("install", refusal))
+    assert first_contact(python, driver_version=12080) == ["cuda", [], None]

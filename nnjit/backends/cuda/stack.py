@@ -29,6 +29,16 @@ NVVM = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
 NVRTC = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 NVJITLINK = ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12")
 PACKAGES = (*NUMBA, *BINDINGS, *NVVM, *NVRTC, *NVJITLINK)
+# Where both releases' libraries are installed these are loaded, and installing CUDA 12's again does not remove them.
+CUDA_13_LIBRARIES = (
+    "nvidia-nvjitlink",
+    "nvidia-nvvm",
+    "nvidia-cuda-nvrtc",
+    "nvidia-cuda-runtime",
+    "nvidia-cuda-cccl",
+    "nvidia-nvfatbin",
+    "nvidia-cufile",
+)
 
 MAJORS = (12, 13)  # of CUDA
 
@@ -52,6 +62,12 @@ def how_to_install(driver_major: int) -> str:
     in_use = installed().get("cuda-bindings", str(driver_major)).partition(".")[0]
     major = max(MAJORS[0], min(int(in_use), driver_major, MAJORS[-1]))
     packages = f'"numba-cuda[cu{major}]<0.31" "cuda-core[cu{major}]" "cuda-toolkit[nvjitlink]=={major}.*"'
+    if major == 12 and (in_the_way := installed(CUDA_13_LIBRARIES)):
+        return (
+            f"Run `pip uninstall {' '.join(in_the_way)}`, then `pip install --upgrade {packages}`, and restart Python. "
+            "A PyTorch built for CUDA 13 needs what that uninstalls: replace it with one for CUDA 12, or give nnjit "
+            "an environment of its own."
+        )
     return f"Run `pip install --upgrade {packages}`, and restart Python."
 
 
@@ -100,7 +116,7 @@ class Proof:
         if self.driver_major < tools.linker[0]:
             raise DeviceError(
                 f"NVIDIA's driver supports CUDA {self.driver_major}, but the libraries are of CUDA {tools.linker[0]} "
-                f"({listed(*BINDINGS, *NVJITLINK)}). Update the driver, or uninstall those libraries. "
+                f"({listed(*BINDINGS, *NVJITLINK)}). Update the driver, or else change the libraries. "
                 + how_to_install(self.driver_major)
             )
 
