@@ -81,9 +81,8 @@ def compare_losses(trainings: dict[str, Training], precision: str) -> Outcome:
 
 
 def find_placement(workload: Workload, settings: Settings) -> Outcome:
-    """Where the layers are after an epoch, by when the model has seen the batch size."""
+    """Where the layers are. A model chooses as it is built, for 32 rows, whatever the workload's batch size."""
     trainer = _module(contenders.NNJIT).Trainer(workload, settings)
-    trainer.fit(epochs=1)
     devices = " and ".join(sorted(set(trainer.model.placement.values())))
     return Outcome(Status.PASSED, devices, devices)
 
