@@ -17,6 +17,7 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("random", settings.get_profile("seeded"), derandomize=False, max_examples=150, database=None)
+settings.register_profile("sanitized", settings.get_profile("seeded"), max_examples=6)  # for `make card`
 settings.load_profile("seeded" if RANDOM_SEED is None else "random")
 
 # A shell's background jobs inherit a deaf ear to Ctrl-C, and some tests wait for one.

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import itertools
 import signal
 import sys
 import time
@@ -16,6 +15,7 @@ from benchmarks.card import markdown, pool
 from benchmarks.card.outcome import Outcome, StageResult, Status, Task
 from benchmarks.card.sizes import Sizes
 from benchmarks.card.stages import STAGES, Run
+from benchmarks.card.tasks import sanitizer
 from benchmarks.card.tasks.probe import find_card
 from nnjit.compiler.settings import usable_cores
 from nnjit.files import write_atomically
@@ -79,10 +79,11 @@ def _run(options: argparse.Namespace, sizes: Sizes, end: float, report: Path, lo
     workloads = tuple(workload for workload in sizes.workloads if workload.name in options.workloads)
     results = {name: StageResult() for name in STAGES if name in options.stages}
     run = Run(probe.values["card"], dataclasses.replace(sizes, workloads=workloads), options.precision, results)
+    start = time.monotonic()
     try:
-        for name, deadline in deadlines(list(results), time.monotonic(), end).items():
+        for name in results:
             write_atomically(report, markdown.with_card(run).encode())
-            stage = STAGES[name]
+            stage, deadline = STAGES[name], deadline_of(name, list(results), start, time.monotonic(), end)
             _run_stage(name, stage.tasks(run), run.lanes if stage.is_parallel else 1, deadline, results[name], log)
     except KeyboardInterrupt:
         return False
@@ -91,16 +92,23 @@ def _run(options: argparse.Namespace, sizes: Sizes, end: float, report: Path, lo
     return not any(result.status.is_fault for result in results.values())
 
 
-def deadlines(stages: Sequence[str], start: float, end: float) -> dict[str, float]:
-    """A stage may use the time that earlier ones have saved, but never the shares of later ones."""
-    shares = list(itertools.accumulate(STAGES[name].share for name in stages))
-    return {name: start + (end - start) * share / shares[-1] for name, share in zip(stages, shares, strict=True)}
+def deadline_of(name: str, stages: Sequence[str], start: float, now: float, end: float) -> float:
+    """A stage may use the time that earlier ones have saved, but never the shares of later ones.
+
+    Any of the sanitizer's tools could use up all that was saved, so they divide what is left.
+    """
+    shares, place = [STAGES[stage].share for stage in stages], stages.index(name)
+    if STAGES[name].is_sanitizer:
+        return now + (end - now) * shares[place] / sum(shares[place:])
+    return start + (end - start) * sum(shares[: place + 1]) / sum(shares)
 
 
 def _run_stage(
     name: str, tasks: Mapping[str, Task], lanes: int, deadline: float, result: StageResult, log: TextIO
 ) -> None:
     def record(task: str, outcome: Outcome, output: str) -> None:
+        if outcome.status in (Status.OUT_OF_TIME, Status.INTERRUPTED) and name in STAGES and STAGES[name].is_sanitizer:
+            outcome = sanitizer.judge_killed(outcome, output)
         result.outcomes[task] = outcome
         log.write(f"##### {name}, {task}: {outcome.status}. {outcome.text}\n{output}\n")
 

@@ -58,7 +58,7 @@ def _found(result: StageResult, unit: str) -> str:
         return reasons
     if not unit:
         return outcomes[0].text if result.status is Status.PASSED else ""
-    passed = sum(each.count for each in outcomes if each.status is Status.PASSED)
+    passed = sum(each.passes for each in outcomes)
     others = Counter(each.status for each in outcomes if each.status is not Status.PASSED)
     counts = [f"{unit}: {passed} passed", *(f"{others[each]} {each.lower()}" for each in Status if others[each])]
     return ", ".join(counts) + (reasons and f" ({reasons})")

@@ -25,7 +25,11 @@ class Outcome:
     status: Status
     text: str = ""  # what was found, what went wrong, or why it was not run
     value: Any = None  # what a task that passed has measured
-    count: int = 1  # how many things it checked
+    count: int | None = None  # how many things passed, for a task that checks several
+
+    @property
+    def passes(self) -> int:
+        return int(self.status is Status.PASSED) if self.count is None else self.count
 
 
 Task: TypeAlias = Callable[[], Outcome]

@@ -55,6 +55,7 @@ class Stage(NamedTuple):
     share: int  # of the time limit, in per cent when all stages run
     unit: str  # what its tasks count, or nothing where it has just one
     is_parallel: bool = False
+    is_sanitizer: bool = False
 
 
 def _kernels(run: Run) -> dict[str, Task]:
@@ -126,9 +127,9 @@ STAGES = {
     "auto": Stage(_auto, 3, "workloads"),
     "matmul": Stage(partial(_matmul, "matmul"), 9, "precisions"),
     "cublas": Stage(partial(_matmul, "cublas"), 6, "precisions"),
-    # The slowest tool is last, where it can have all the time that is left.
-    "memcheck": Stage(partial(_sanitizer, "memcheck"), 7, "tests", is_parallel=True),
-    "synccheck": Stage(partial(_sanitizer, "synccheck"), 5, "tests", is_parallel=True),
-    "initcheck": Stage(partial(_sanitizer, "initcheck"), 5, "tests", is_parallel=True),
-    "racecheck": Stage(partial(_sanitizer, "racecheck"), 5, "tests", is_parallel=True),
+    # The slowest tool is last, where it can also have the time that the others save.
+    **{
+        tool: Stage(partial(_sanitizer, tool), share, "tests", is_parallel=True, is_sanitizer=True)
+        for tool, share in {"memcheck": 7, "synccheck": 5, "initcheck": 5, "racecheck": 5}.items()
+    },
 }

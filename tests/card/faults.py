@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 
+from benchmarks.card.tasks import sanitizer
 from benchmarks.contenders import nnjit_fit
 from nnjit import check, demo
 from nnjit.backends.cuda import driver
@@ -62,6 +63,11 @@ def crashing_demo():
 
 def hanging_demo():
     demo.train = hang
+
+
+def hanging_shards():
+    whole = sanitizer.pytest_command
+    sanitizer.pytest_command = lambda _, *rest: whole(["tests/card/hanging_shard.py"], *rest)
 
 
 def untrained_demo():

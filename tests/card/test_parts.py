@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from benchmarks.card import markdown, pool
-from benchmarks.card.command import deadlines
+from benchmarks.card.command import deadline_of
 from benchmarks.card.outcome import Outcome, StageResult, Status
 from benchmarks.card.sizes import Sizes
 from benchmarks.card.stages import MULTIPLIERS, STAGES, TRAINERS, Run
@@ -38,7 +38,16 @@ def test_no_task_starts_after_the_deadline():
 
 def test_the_chosen_stages_share_all_the_time():
     assert sum(stage.share for stage in STAGES.values()) == 100
-    assert deadlines(["demo", "racecheck"], start=100, end=200) == {"demo": 150, "racecheck": 200}
+    stages = ["demo", "racecheck"]
+    assert [deadline_of(name, stages, start=100, now=110, end=200) for name in stages] == [150, 200]
+
+
+def test_the_sanitizers_tools_divide_the_time_that_is_left():
+    now, seconds = 260, []
+    for tool in "memcheck", "synccheck", "initcheck", "racecheck":
+        seconds.append(deadline_of(tool, list(STAGES), start=0, now=now, end=480) - now)
+        now += seconds[-1]
+    assert seconds == pytest.approx([70, 50, 50, 50])
 
 
 def collected(has_tensor_cores, shard=0, shards=1):
@@ -79,6 +88,22 @@ def test_the_sanitizers_verdict(output, exit_status, status, text):
     outcome = sanitizer.judge(f"[sanitizer] COMPUTE-SANITIZER\n{output}", exit_status)
     assert outcome.status is status
     assert text in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("last_words", "status", "text", "passes"),
+    [
+        ("", Status.OUT_OF_TIME, "killed", 1),
+        ("PASSED [ 50%]\n" + CLEAN, Status.OUT_OF_TIME, "killed", 2),
+        ("FAILED [ 50%]\n", Status.FAILED, "tests/a.py::test_c", 0),
+        ("[sanitizer] Invalid __global__ read\nPASSED [ 50%]\n", Status.FAILED, "Invalid __global__ read", 0),
+    ],
+)
+def test_the_verdict_on_a_shard_that_was_killed(last_words, status, text, passes):
+    output = " ".join(sanitizer.sanitizer_command("memcheck", 0)) + "\n[sanitizer] COMPUTE-SANITIZER\n"
+    output += f"tests/a.py::test_b[two words] PASSED [ 25%]\ntests/a.py::test_c {last_words}"
+    outcome = sanitizer.judge_killed(Outcome(Status.OUT_OF_TIME, "killed"), output)
+    assert (outcome.status, outcome.text, outcome.passes) == (status, text, passes)
 
 
 def test_a_pytorch_without_cuda_is_not_run(monkeypatch):

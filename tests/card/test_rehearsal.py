@@ -104,6 +104,13 @@ def test_a_hang_is_killed_with_its_children_and_leaves_later_stages_their_time(r
     assert re.search(r'faults.py", line \d+ in hang', (tmp_path / "log.txt").read_text())
 
 
+def test_the_tests_that_killed_shards_had_passed_are_counted(rig, tmp_path):
+    process = start(tmp_path, "--minutes 0.7 --stages racecheck", PLANTED_FAULTS="hanging_shards")
+    status, report = finish(process, tmp_path)
+    assert status == 1
+    assert re.fullmatch("tests: 4 passed, [12] out of time", table(report, "Stage")["racecheck"]["Found"])
+
+
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_the_report_is_written_after_each_stage_and_printed_after_an_interrupt(rig, tmp_path, hang_pipe, interrupt):
     planted = {"PLANTED_FAULTS": "bare_t4 hanging_demo", "HANG_PIPE": hang_pipe}

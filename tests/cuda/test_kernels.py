@@ -28,8 +28,10 @@ TARGETS = [
 
 
 def takes_some_case(entry, dtype):
+    """It searches as widely under any profile, or one with few examples would skip kernels."""
+    search = settings(settings.get_profile("seeded"), phases=[Phase.generate])
     try:
-        find(cases(ROWS[entry.op_type], dtype), entry.precisions_for, settings=settings(phases=[Phase.generate]))
+        find(cases(ROWS[entry.op_type], dtype), entry.precisions_for, settings=search)
     except NoSuchExample:
         return False
     return True
