@@ -6,6 +6,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends.cache import statistics
+from tests.checks import assert_close
 from tests.nets import assert_same, blobs, cnn, floats, mlp
 
 X = np.random.default_rng(0).integers(2, size=(40, 4)).astype(np.float32)  # exact in every dtype
@@ -164,7 +165,7 @@ def test_a_batch_equals_its_samples_stacked(rows):
     model, reference = (nj.Model(net, (3, 7, 9), device=device, seed=0) for device in ("cpu", "reference"))
     x = floats(rows, 3, 7, 9)
     for batch_size in None, 1, 64:
-        nj.testing.assert_close(model.predict(x, batch_size=batch_size), reference.predict(x))
+        assert_close(model.predict(x, batch_size=batch_size), reference.predict(x))
     assert model.predict(x).shape == (rows, 1)
 
 
