@@ -1,3 +1,4 @@
+import os
 import signal
 
 import numpy as np
@@ -37,8 +38,10 @@ def pytest_configure(config):
     """
     CpuDevice.estimate = lambda device, work, settings: 1.0
     if not config.getoption("--gpu"):
-        if not gpu_rig.unavailable():
+        if not (reason := gpu_rig.unavailable()):
             gpu_rig.install()
+        elif os.environ.get("NNJIT_TEST_NEEDS_RIG"):
+            raise pytest.UsageError(f"NNJIT_TEST_NEEDS_RIG is set, but {reason}.")
         return
     try:
         simulated = open_device().simulated

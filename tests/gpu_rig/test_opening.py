@@ -213,6 +213,12 @@ os.wait()
     assert output.splitlines() == ["cpu cuda", "(8, 4) 24.0 True", FORKED, FORKED]
 
 
+def test_ci_fails_where_the_rig_would_be_skipped(rig):
+    code = f"import pytest; sys.exit(pytest.main(['--collect-only', '-p', 'no:cacheprovider', {__file__!r}]))"
+    with pytest.raises(AssertionError, match=r"status 4:\n.*needs a C compiler"):
+        rig.run_python(code, rig=False, PATH="", NNJIT_TEST_NEEDS_RIG=1)
+
+
 AS_A_CARD = """
 import contextlib, pytest
 gpu_rig._installed, gpu_rig.recording = False, lambda: contextlib.nullcontext([])
