@@ -1,3 +1,4 @@
+import os
 import signal
 
 import numpy as np
@@ -17,6 +18,7 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("random", settings.get_profile("seeded"), derandomize=False, max_examples=150, database=None)
+settings.register_profile("sanitized", settings.get_profile("seeded"), max_examples=6)  # for `make card`
 settings.load_profile("seeded" if RANDOM_SEED is None else "random")
 
 # A shell's background jobs inherit a deaf ear to Ctrl-C, and some tests wait for one.
@@ -36,8 +38,10 @@ def pytest_configure(config):
     """
     CpuDevice.estimate = lambda device, work, settings: 1.0
     if not config.getoption("--gpu"):
-        if not gpu_rig.unavailable():
+        if not (reason := gpu_rig.unavailable()):
             gpu_rig.install()
+        elif os.environ.get("NNJIT_TEST_NEEDS_RIG"):
+            raise pytest.UsageError(f"NNJIT_TEST_NEEDS_RIG is set, but {reason}.")
         return
     try:
         simulated = open_device().simulated

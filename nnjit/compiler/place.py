@@ -1,5 +1,6 @@
 """Placement: a device for every node, and a transfer wherever the device changes."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class AutoDevices(NamedTuple):
     """The device that "auto" chose for each layer of a graph."""
 
     layers: Mapping[str, str]
-    elsewhere: str  # for what follows the layers, as a loss does
+    elsewhere: str  # for what belongs to none of them
 
     def __call__(self, layer: str) -> str:
         return self.layers.get(layer, self.elsewhere)
@@ -70,9 +71,9 @@ class Placer:
         return inline(flatten(graph, device_for, self.notes).rewrite(place), decomposed)
 
     def has_choice(self, graph: Graph) -> bool:
-        """Whether some of the graph is left to "auto", and there is a GPU for it."""
+        """Whether some of the graph is left to "auto", and there is a GPU for it. The simulator is no rival."""
         is_asked = self.default == "auto" or any(node.scope.device == "auto" for node in graph.all_nodes())
-        return is_asked and self._gpu is not None
+        return is_asked and self._gpu is not None and not self._gpu.simulated
 
     def estimate(self, graph: Graph, training: bool = False) -> Estimate:
         """The time of each layer on each device. The graph must be one that `has_choice`."""
@@ -80,7 +81,7 @@ class Placer:
 
     def choose(self, graph: Graph, training: bool = False) -> AutoDevices:
         """The devices that are estimated to be fastest for one run of `graph`, or for training it."""
-        if not self.has_choice(graph):
+        if not (graph.nodes and self.has_choice(graph)):
             return ONLY_THE_CPU
         estimate = self.estimate(graph, training)
         layers = estimate.fastest()
@@ -90,13 +91,19 @@ class Placer:
         last = graph.outputs[0].node if graph.outputs else graph.nodes[-1]
         return AutoDevices(layers, layers.get(last.scope.layer) or self._settled(last, last.scope.device) or "cpu")
 
-    @cached_property
+    @property
     def _gpu(self) -> Any:
+        """None in a forked process, which cannot even ask about a GPU that its parent opened."""
+        gpu, process = self._opened
+        return gpu if process == os.getpid() else None
+
+    @cached_property
+    def _opened(self) -> tuple[Any, int]:
         try:
-            return own_gpu()
+            return own_gpu(), os.getpid()
         except DeviceError as error:
             self.notes[f"device='auto' chose the CPU. {error}"] = None
-            return None
+            return None, os.getpid()
 
     def _has_room(self, nbytes: int) -> bool:
         try:

@@ -13,6 +13,7 @@ import nnjit as nj
 from nnjit.backends.cuda import open_device
 from nnjit.compiler.cost import flops
 from nnjit.graph import Spec, placeholder
+from tests import gpu_rig
 from tests.nets import assert_near, floats
 
 pytestmark = pytest.mark.usefixtures("true_estimates")
@@ -84,6 +85,50 @@ def test_a_net_is_split_where_that_pays_and_trains_alike(rig):
     assert_near(split.state_dict(), whole.state_dict())
 
 
+def devices_in_a_training_step(model):
+    """By layer, as `explain` shows them. A copy is not work of the layer that waits for it."""
+    found = {}
+    for layer, device in re.findall(r"^(\S+) .* (cpu|cuda) +(?!copy)\w+ *$", model.explain(), re.MULTILINE):
+        found.setdefault(layer, set()).add(device)
+    return found
+
+
+def test_dropout_goes_with_its_input(card):
+    wide = [nj.Dropout(), nj.Linear(2048), nj.Dropout(), nj.Dropout(), nj.Linear(4)]
+    net = nj.Sequential(*wide, nj.Linear(4, device="cpu"), nj.Dropout(), nj.Linear(4, device="cpu"))
+    model = nj.Model(net, (2048,), loss="mse", threads=1)
+    assert list(model.placement.values()) == ["cuda"] * 5 + ["cpu"] * 3
+    found = devices_in_a_training_step(model)
+    assert {layer: found[layer] for layer in model.placement} == {k: {v} for k, v in model.placement.items()}
+
+
+class DroppingInALoop(nj.Module):
+    def __init__(self):
+        self.drop, self.cell, self.head = nj.Dropout(), nj.Linear(2048), nj.Linear(2, device="cpu")
+
+    def forward(self, x):
+        return self.head(nj.scan(lambda state, _: (self.cell(self.drop(state)), None), x, length=3)[0])
+
+
+def test_dropout_in_a_loop_goes_with_the_loop(card):
+    found = devices_in_a_training_step(nj.Model(DroppingInALoop(), (2048,), loss="mse", threads=1))
+    assert found["drop"] == found["cell"] == {"cuda"}
+
+
+class TwoHeads(nj.Module):
+    def __init__(self, order):
+        self.small, self.wide, self.order = nj.Linear(2, device="cpu"), nj.Linear(2048), order
+
+    def forward(self, x):
+        return [self.small(x), self.wide(x)][:: self.order]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_loss_goes_with_its_own_output(card, order):
+    found = devices_in_a_training_step(nj.Model(TwoHeads(order), (2048,), loss="mse", threads=1))
+    assert [found["0.loss"], found["1.loss"]] == [{"cpu"}, {"cuda"}][::order]
+
+
 def test_a_function_is_placed_for_each_size_and_pays_for_its_arguments(card):
     def where(function, size):
         square = np.zeros((size, size), np.float32)
@@ -152,3 +197,33 @@ def test_products_and_convolutions_count_their_operations():
     x, image = (placeholder(Spec(shape, "float32")) for shape in ((5, 2, 3), (2, 3, 6, 6)))
     values = x @ floats(5, 3, 7), nj.ops.linear(x, floats(4, 3)), nj.ops.conv2d(image, floats(8, 3, 3, 3)), x + x
     assert [flops(value.node) for value in values] == [2 * 5 * 2 * 3 * 7, 2 * 10 * 3 * 4, 2 * 2 * 8 * 16 * 27, 0]
+
+
+def test_a_function_that_computes_nothing(cuda):
+    nothing = nj.function(lambda: None)
+    assert nothing() is None
+    assert "Kernels: 0." in nothing.explain()
+
+
+ON_THE_SIMULATOR = """
+import numpy as np
+from numba import cuda
+import nnjit as nj
+
+@cuda.jit
+def double(x, y):
+    if (i := cuda.grid(1)) < y.size:
+        y[i] = 2 * x[i]
+
+link, x = nj.foreign(cuda=double, cpu=np.negative), np.float32([1, 2])
+run, wide = nj.function(lambda x: link(x) + 1), nj.Model(nj.Linear(2048), (2048,), loss="mse")
+print(run(x).tolist(), wide.placement, run.explain(x), wide.explain(), sep="\\n")
+"""
+
+
+def test_the_simulator_runs_only_a_cuda_link_and_gets_no_estimate(cuda):
+    output = gpu_rig.run_python(ON_THE_SIMULATOR, rig=False, NUMBA_ENABLE_CUDASIM=1)
+    assert output.splitlines()[:2] == ["[3.0, 5.0]", "{'': 'cpu'}"]
+    assert re.search(r"add .* cpu ", output)
+    assert "cuda is Numba's simulator" in output
+    assert "estimates" not in output
