@@ -14,6 +14,7 @@ from nnjit.backends.device import Array, Settings
 from nnjit.backends.devices import canonical
 from nnjit.backends.layouts import natural
 from nnjit.backends.reference import interpret
+from nnjit.compiler.cse import eliminate_common_subexpressions
 from nnjit.compiler.flatten import flatten
 from nnjit.compiler.fold import fold_constants
 from nnjit.compiler.fuse import fuse_epilogues
@@ -65,7 +66,10 @@ class Engine(ABC):
 
 
 class NativeEngine(Engine):
-    """With `merges`, element-wise ops are merged outside loops too, at the price of a compile for each new chain."""
+    """With `merges`, equal ops are computed once, and element-wise ones are merged outside loops too.
+
+    That is for a training step, which runs often enough to repay a compile for each new chain.
+    """
 
     def __init__(self, device: str, settings: Settings, store: Store = STORE, merges: bool = False) -> None:
         super().__init__(settings, store)
@@ -83,6 +87,7 @@ class NativeEngine(Engine):
         locations = self.store.locations
         if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):
             raise DeviceError("A model on 'reference' runs only there; give the function device='reference' or 'auto'.")
+        graph = eliminate_common_subexpressions(graph) if self._merges else graph
         graph = fold_constants(sum_before_unpooling(self.place(graph)))
         graph = fuse_epilogues(merge_elementwise(graph, everywhere=self._merges), self.settings)
         graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)

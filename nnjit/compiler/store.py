@@ -31,18 +31,12 @@ class Storage(NamedTuple):
 
 
 class Store:
-    """An array is freed once nothing refers to its `Ref`. On the device "reference", floats are float64.
-
-    Attributes:
-        retirements: how often variables have been retired, so that a cache can tell when to look for stale plans.
-    """
+    """An array is freed once nothing refers to its `Ref`. On the device "reference", floats are float64."""
 
     def __init__(self) -> None:
         self.locations: WeakKeyDictionary[Ref, Location] = WeakKeyDictionary()
         self.storage: WeakKeyDictionary[Ref, Storage] = WeakKeyDictionary()
-        self.retirements = 0
         self._arrays: WeakKeyDictionary[Ref, Array] = WeakKeyDictionary()  # a view costs more than a small read
-        self._retired: WeakKeyDictionary[Ref, None] = WeakKeyDictionary()
 
     def create(self, ref: Ref, location: Location, contents: ArrayLike | None = 0) -> None:
         """Give `ref` an array. With None for `contents`, it must be written before it is read."""
@@ -60,14 +54,6 @@ class Store:
         """Let `ref` lie in memory that exists."""
         self._arrays[ref] = storage.array(_as_stored(ref.spec, location), location.layout)
         self.locations[ref], self.storage[ref] = location, storage
-
-    def retire(self, refs: Iterable[Ref]) -> None:
-        """Say that these have been replaced, so that no plan over them should run again."""
-        self._retired.update(dict.fromkeys(refs))
-        self.retirements += 1
-
-    def is_retired(self, ref: Ref) -> bool:
-        return ref in self._retired
 
     def array(self, ref: Ref) -> Array:
         """The array itself, on its device."""

@@ -12,6 +12,7 @@ from nnjit.graph import Spec
 class Demand(NamedTuple):
     holds: Callable[[Any], Any]  # element by element; it takes traced scalars too, and so can run on a GPU
     wording: str  # follows "but"
+    limit: int | None = None  # if all that it asks of integers is to be from 0 and below this
 
 
 class Wanted(NamedTuple):
@@ -33,6 +34,7 @@ def label_below(classes: int) -> Demand:
     return Demand(
         lambda x: (x >= 0) & (x < classes) & (x == np.floor(x)),
         f"with {classes} outputs a label must be an integer from 0 to {classes - 1}",
+        classes,
     )
 
 

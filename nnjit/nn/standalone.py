@@ -24,9 +24,6 @@ class OptimizerState(Exclusive):
         step = Variable._new("step", COUNTER, next(iter(variables.values())))
         self._updater = Updater(optimizer, variables, list(variables), step)
 
-    def _revision(self) -> int:
-        return self._updater.revision()
-
 
 def minimize(optimizer: Optimizer, states: list[OptimizerState], loss: Any, variables: Any) -> None:
     """One update. `states` holds the optimizer's state for each set of variables that it has met."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from nnjit.compiler.store import STORE, host_bytes
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Layout, Spec, Value, constant, scope
 from nnjit.graph.trace import at_users_line, enclosing
+from nnjit.interruptions import Exclusive
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import Schedule
 from nnjit.ops.collective import Shard
@@ -39,18 +40,20 @@ class Group(NamedTuple):
     missed: Variable | None  # how many steps they sat out while frozen
 
 
-class Updater:
+class Updater(Exclusive):
     """Nothing changes unless the loss, the gradients and the size of the step are finite.
 
     Args:
         weights: by name. Those that are not among `parameters` are buffers, which an update settles.
         step: counts the updates.
         aliases: a shared weight's other names, each with its first.
+        check_paths: raises unless each path of the optimizer's `overrides` names something.
 
     Attributes:
         slots: the optimizer's arrays, by weight and slot. Each is made when it is first needed.
         missed: how many steps each weight sat out; while it is frozen, less the step at which it froze.
         settings: the optimizer's, as last taken in. Any change makes it another object.
+        generation: another number whenever the slots have been replaced, so that no older plan is of any use.
     """
 
     def __init__(
@@ -60,17 +63,41 @@ class Updater:
         parameters: Sequence[str],
         step: Variable,
         aliases: Mapping[str, str] = {},
+        check_paths: Callable[[Iterable[str]], object] | None = None,
     ) -> None:
-        self.optimizer, self.weights, self.parameters, self.step = optimizer, weights, parameters, step
+        self.weights, self.parameters, self.step = weights, parameters, step
         self.frozen: frozenset[str] = frozenset()
+        self.check_paths = check_paths or partial(_check_paths, list(weights))
+        self._names = {name: [name] for name in parameters}
+        for alias, first in aliases.items():
+            self._names.get(first, []).append(alias)
+        self.restart(optimizer)
+
+    def restart(self, optimizer: Optimizer, missed: Mapping[str, int] = {}) -> None:
+        """Drop all the optimizer's arrays."""
+        self.check_paths(optimizer.overrides)
+        self.optimizer, self.missed, self.generation = optimizer, dict(missed), next(_revisions)
         self.slots: dict[tuple[str, str], Variable] = {}
-        self.missed: dict[str, int] = {}
-        self.settings: object = None
-        self._names = {name: [name, *(alias for alias in aliases if aliases[alias] == name)] for name in parameters}
         self._groups: list[Group] = []
         self._scalars: dict[Hashable, Variable] = {}
         self._numbers: defaultdict[Hashable, int] = defaultdict(_revisions.__next__)
         self._number = -1
+        self.settings: object = None
+
+    def restore(
+        self,
+        optimizer: Optimizer,
+        steps: int,
+        frozen: Iterable[str],
+        missed: Mapping[str, int],
+        slots: Mapping[tuple[str, str], np.ndarray],
+    ) -> None:
+        """Take up a state that was saved."""
+        self.restart(optimizer, missed)
+        self.frozen = frozenset(frozen)
+        STORE.write(self.step._ref, steps)
+        for key, array in slots.items():
+            self.slot(*key, array)
 
     @property
     def trainable(self) -> list[str]:
@@ -83,10 +110,11 @@ class Updater:
 
     def freeze(self, frozen: frozenset[str]) -> None:
         """A weight counts only its own steps, or Adam would misjudge the first ones after a thaw."""
-        step = self.steps
-        for name in frozen ^ self.frozen:
-            self.missed[name] = self.missed.get(name, 0) + (-step if name in frozen else step)
-        self.frozen, self.settings = frozen, None
+        with self._changing:
+            step = self.steps
+            for name in frozen ^ self.frozen:
+                self.missed[name] = self.missed.get(name, 0) + (-step if name in frozen else step)
+            self.frozen, self.settings = frozen, None
 
     def slot(self, name: str, slot: str, start: Any) -> Variable:
         if (name, slot) not in self.slots:
@@ -94,23 +122,14 @@ class Updater:
             self.slots[name, slot] = Variable._new(f"{name}/{slot}", weight.spec, weight, start)
         return self.slots[name, slot]
 
-    def retire(self) -> None:
-        """Say that its state has been replaced, so that no function uses it again."""
-        STORE.retire(variable._ref for variable in (*self.slots.values(), *self._scalars.values()))
-
     def revision(self) -> int:
         """Take in any change of settings. Plans are good for as long as this number stays; a new rate keeps it."""
         if vars(self.optimizer) != self.settings:
-            overrides = {path: dict(settings) for path, settings in self.optimizer.overrides.items()}
-            settings, self._groups = vars(self.optimizer) | {"overrides": overrides}, self._grouped()
-            self.settings, self._number = settings, self._numbers[self.frozen, *map(_structure, self._groups)]
+            with self._changing:
+                overrides = {path: dict(settings) for path, settings in self.optimizer.overrides.items()}
+                settings, self._groups = vars(self.optimizer) | {"overrides": overrides}, self._grouped()
+                self._number, self.settings = self._numbers[self.frozen, *map(_structure, self._groups)], settings
         return self._number
-
-    def check_paths(self, paths: Iterable[str]) -> None:
-        """Raise unless each path of the optimizer's `overrides` names something. A model has its own way."""
-        for path in paths:
-            if not any(is_within(name, str(path)) for name in self.weights):
-                raise DataError(f"`overrides` has {path!r}, but the variables are called {list(self.weights)}.")
 
     def _grouped(self) -> list[Group]:
         self.optimizer._check_overrides()  # they are a dict, which may have been edited in place
@@ -209,6 +228,12 @@ class Updater:
         if not isinstance(group.optimizer.lr, Schedule):
             return group.rate.current()
         return cast(Map(group.optimizer.lr._formula, np.dtype(np.float64))(self.step), group.rate.dtype)
+
+
+def _check_paths(names: Sequence[str], paths: Iterable[str]) -> None:
+    for path in paths:
+        if not any(is_within(name, str(path)) for name in names):
+            raise DataError(f"`overrides` has {path!r}, but the variables are called {list(names)}.")
 
 
 def _structure(group: Group) -> Hashable:

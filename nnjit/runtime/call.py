@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.compiler.place import Location
 from nnjit.compiler.store import STORE
 from nnjit.graph import Commit, Node, Value, constant, scope
 from nnjit.graph.spec import Shape
@@ -127,9 +128,13 @@ def current_call(user: object) -> Call:
     return frame_for(user).root
 
 
+def location_of(variable: Mutable) -> Location:
+    return STORE.locations[variable._ref]
+
+
 def device_of(variable: Mutable) -> str | None:
     """Where it is kept, or None if its first plan is yet to decide that."""
-    return STORE.locations[variable._ref].device if getattr(variable, "_is_placed", True) else None
+    return location_of(variable).device if getattr(variable, "_is_placed", True) else None
 
 
 def squared_norm(gradients: dict[Mutable, Value], buffers: Sequence[Mutable]) -> Value:

@@ -71,6 +71,9 @@ class Executor(Exclusive):
             call.finish()
         graph = _closed(trace, inputs, outputs) if owner else Graph(inputs, outputs, trace.effects)
         variables = [variable for variable in call.versions if isinstance(variable, Variable)]
+        for variable in variables:
+            if variable._owner and (model := variable._owner()):
+                call.use(model)
         return Traced(graph, results, variables, call.owners, call.can_diverge)
 
     def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
@@ -97,25 +100,36 @@ class Executor(Exclusive):
             if not writes:
                 return unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
             with self._changing, fork_delayed():
-                self.begin(can_diverge)
+                self._begin(can_diverge)
                 result = unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
-                if can_diverge:
-                    self.check()
+                if can_diverge and self._has_diverged():
+                    raise DivergenceError(self._divergence())
                 return result
         finally:
             idle.append(cache)
 
-    def begin(self, can_diverge: bool) -> None:
-        """Get ready for a run. One that can diverge must be followed by `check`."""
+    def prepare(self, key: Hashable, trace: Callable[[], Traced]) -> None:
+        """Have the plan ready for the next `run`."""
+        cache = self._idle.pop() if self._idle else PlanCache()
+        if key not in cache.plans:
+            self._prepare(cache, key, trace)
+        self._idle.append(cache)
+
+    def repeat(self, plan: Runnable, times: int, can_diverge: bool) -> str | None:
+        """Run a plan with no inputs. If it diverges, the later runs change nothing, and this gives the message."""
+        with self._changing, fork_delayed():
+            self._begin(can_diverge)
+            plan.repeat(times)
+            return self._divergence() if can_diverge and self._has_diverged() else None
+
+    def _begin(self, can_diverge: bool) -> None:
         if not self._is_flag_set:  # the last run diverged, or Ctrl-C or a fork came before its check
             STORE.write(self._healthy._ref, 1)
         self._is_flag_set = not can_diverge
 
-    def check(self) -> None:
-        """Raise if a change of state was held back."""
+    def _has_diverged(self) -> bool:
         self._is_flag_set = bool(STORE.read(self._healthy._ref))
-        if not self._is_flag_set:
-            raise DivergenceError(self._divergence())
+        return not self._is_flag_set
 
     def forget(self) -> None:
         """Drop every plan, and its memory."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -28,12 +29,15 @@ class Variable(Mutable):
 
     _is_placed = False  # whether it has its device for good
     _like: Variable | None = None  # until then, the variable that it is to lie beside
+    _is_users = False  # whether `nj.Variable(...)` made it
+    _owner: weakref.ref[Any] | None = None  # the model whose weight it is
 
     def __init__(self, array: ArrayLike) -> None:
         if TRACE.get() is not None:
             raise TraceError(at_users_line("A `Variable` made in traced code would be lost; make it outside."))
         contents = as_array(array, "array")
         super().__init__(Ref("", Spec(contents.shape, contents.dtype)))
+        self._is_users = True
         STORE.create(self._ref, Location("cpu", natural(contents.ndim)), contents)
 
     @classmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DeviceError, FormatError, NnjitError
-from nnjit.graph import BATCH, Value, Ref
+from nnjit.graph import BATCH, Ref, Spec, Value
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer
@@ -26,6 +26,7 @@ class Snapshot(NamedTuple):
     precision: str
     threads: int | None  # as the user asked
     seed: int
+    key: int  # see `State.key`
     step: int
     epochs: int
     frozen: tuple[str, ...]
@@ -65,6 +66,7 @@ def unpack(description: str, arrays: Mapping[str, np.ndarray], functions: Mappin
         parts = {name: decode(part) for name, part in json.loads(description).items()}
         parts["weights"] = {name: arrays[name] for name in parts["weights"]}
         parts["slots"] = {key: arrays[_slot_name(*key)] for key in parts["slots"]}
+        parts.setdefault("key", parts["seed"])  # format 1 has none
         check_fields(Snapshot, parts)
         snapshot = Snapshot(**parts)
         checked_settings(snapshot.threads, snapshot.precision)
@@ -92,6 +94,9 @@ def blamed_on(source: str) -> Iterator[None]:
 def _net_faults(network: Network) -> dict[str, bool]:
     graph, weights = network.graph, network.weights
     variables = [node.op for node in graph.all_nodes() if isinstance(node.op, Ref)]
+    training = network.training_graph or graph
+    in_training = [node.op for node in training.all_nodes() if isinstance(node.op, Ref)]
+    specs = {(name, variable.spec) for name, variable in weights.items()}
     positions = [network.output_count - 1, *(position for use in network.uses for position in use.outputs)]
     return {
         "it lacks an input or an output": not graph.inputs or not all(0 <= n < len(graph.outputs) for n in positions),
@@ -101,8 +106,15 @@ def _net_faults(network: Network) -> dict[str, bool]:
         "two weights have one name": len(variables) != len(weights),
         "a weight does not hold floats": any(variable.spec.dtype.kind != "f" for variable in variables),
         "it names weights that it lacks": not {*network.parameters, *network.aliases.values()} <= weights.keys(),
+        "its net has other weights in training": not {(each.path, each.spec) for each in in_training} <= specs,
+        "its net has other inputs or outputs in training": _specs(training.inputs) != _specs(graph.inputs)
+        or _specs(training.outputs[: network.output_count]) != _specs(network.outputs),
         "it lists a parameter twice": len(set(network.parameters)) != len(network.parameters),
     }
+
+
+def _specs(values: Sequence[Value]) -> list[Spec]:
+    return [value.spec for value in values]
 
 
 def _has_rows(value: Value) -> bool:

@@ -6,15 +6,13 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nnjit.errors import DataError
 from nnjit.options import listed, non_negative, real_number, require_arguments, whole_number
-
-if TYPE_CHECKING:
-    from nnjit.training.model import Model
+from nnjit.training.trainer import Trainable
 
 HOOKS = ("on_train_begin", "on_step_end", "on_epoch_end", "on_train_end")
 
@@ -25,11 +23,12 @@ class Callback:
     Epochs and steps count from 0, over all of a model's training. `logs` has the loss and the metrics by name.
 
     Attributes:
+        model: the model, or in `nj.fit` the step.
         rank_zero_only: set it in a callback that prints, plots or writes files. In a `fit` with a group, the other
             ranks then leave it out.
     """
 
-    model: Model
+    model: Any
     rank_zero_only = False
 
     def on_train_begin(self) -> None:
@@ -44,7 +43,7 @@ class Callback:
     def on_train_end(self) -> None:
         pass
 
-    def _attach(self, model: Model, directions: Mapping[str, bool | None]) -> None:
+    def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
         """`directions` has each name that will be in an epoch's logs, and whether higher is better."""
         self.model = model
 
@@ -58,7 +57,7 @@ class Monitoring(Callback):
             raise DataError(f"`mode` must be 'auto', 'min' or 'max', but got {mode!r}.")
         self.monitor, self.mode = monitor, mode
 
-    def _attach(self, model: Model, directions: Mapping[str, bool | None]) -> None:
+    def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
         self.model, name = model, type(self).__name__
         if self.monitor is None:
             return
@@ -99,12 +98,12 @@ class EarlyStopping(Monitoring):
     def on_train_begin(self) -> None:
         self.best_epoch: int | None = None
         self._best, self._waited = -math.inf, 0
-        self._weights: dict[str, np.ndarray] | None = None
+        self._weights: dict[Any, np.ndarray] | None = None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self._score(logs) > self._best + self.min_delta:
             self.best_epoch, self._best, self._waited = epoch, self._score(logs), 0
-            self._weights = self.model.state_dict() if self.restore_best else None
+            self._weights = self.model._learnt() if self.restore_best else None
             return
         self._waited += 1
         if self._waited >= self.patience:
@@ -112,7 +111,7 @@ class EarlyStopping(Monitoring):
 
     def on_train_end(self) -> None:
         if self._weights is not None:
-            self.model.load_state_dict(self._weights)
+            self.model._return_to(self._weights)
         self._weights = None
 
 
@@ -146,7 +145,7 @@ class Checkpoint(Monitoring):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self.monitor is None or self._score(logs) > self._best:
-            self.model.save(self._path(epoch))
+            self.model._checkpoint(self._path(epoch))
             self._best = self._score(logs) if self.monitor else self._best
 
 

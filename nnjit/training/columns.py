@@ -15,7 +15,7 @@ from nnjit.backends.device import Array, Settings
 from nnjit.backends.devices import canonical
 from nnjit.compiler import new_engine
 from nnjit.compiler.engine import Runnable
-from nnjit.compiler.shelf import Shelf
+from nnjit.compiler.pool import Pool
 from nnjit.errors import DataError
 from nnjit.graph import Graph, Spec, Value, placeholder, scope
 from nnjit.nn.demands import Demand
@@ -24,7 +24,7 @@ from nnjit.training.arrays import Names, downloaded
 
 HOST_CHUNK, GPU_CHUNK = 2**17, 2**19  # elements to check at a time
 
-_fault_counters = Shelf(kinds=16)  # each holds two chunks
+_fault_counters = Pool(kinds=16)  # each holds two chunks
 
 
 class Form(NamedTuple):
@@ -47,6 +47,7 @@ class Column:
     array: Array
     row: Spec
     names: Names | None = None
+    demand: Demand | None = None  # what it was checked for
 
     def __len__(self) -> int:
         return len(self.array)
@@ -73,6 +74,7 @@ class Column:
 
     def check(self, demand: Demand | None) -> None:
         """Raise a `DataError` that names the first value that does not meet `demand`."""
+        self.demand = demand
         if demand is None:
             return
         for rows in self._suspects_on_gpu(demand) if self.gpu else self.chunks():

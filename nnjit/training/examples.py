@@ -67,10 +67,10 @@ class Checker:
             column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
             _check_names(column, fitted)
             _check_sample_shape(column)
-            _check_rows(column, columns[0] if columns else column)
+            check_rows(column, columns[0] if columns else column)
             column.check(convertible(sample, column.array.dtype).demand)
             columns.append(column)
-        for lookup, own, graph in self._lookups:
+        for lookup, own, graph in self.lookups:
             self._check_indices(lookup, own, graph, dict(zip(self.network.graph.inputs, columns, strict=True)))
         return Examples(tuple(columns))
 
@@ -133,7 +133,7 @@ class Checker:
     def _column(self, data: Any, name: str, first: Column, wants: Callable[[Spec], Wanted]) -> Column:
         array = any_array(data, name, self.gpu)
         column = Column(name, array, Spec(array.shape[1:], array.dtype), column_names(data))
-        _check_rows(column, first)
+        check_rows(column, first)
         column.row, demand = wants(column.row)
         column.check(demand)
         return column
@@ -151,7 +151,7 @@ class Checker:
         return None if data is None else self._column(data, name, target, wants)
 
     @cached_property
-    def _lookups(self) -> list[tuple[Node, IndexRange, Graph]]:
+    def lookups(self) -> list[tuple[Node, IndexRange, Graph]]:
         """Each lookup whose indices follow from the inputs alone, and the graph that computes them."""
         found = []
         for node, own in lookups(self.network.graph):
@@ -218,7 +218,7 @@ def _check_sample_shape(column: Column) -> None:
     raise ShapeError(f"`{column.name}` must have the shape ({expected}), but it has {shape}.{hint}")
 
 
-def _check_rows(column: Column, first: Column) -> None:
+def check_rows(column: Column, first: Column) -> None:
     if not column.array.ndim:
         raise ShapeError(f"`{column.name}` must have a row for each sample, but it is a single value.")
     if len(column) != len(first):

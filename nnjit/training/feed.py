@@ -1,14 +1,14 @@
 """Running a task over a data set with no Python between the batches.
 
-The plan fetches its own batch and logs its own results. The host writes which rows the next turns are to take, lets
-the plan run for about 100 ms, and reads the log; between those bursts it sees Ctrl-C and shows progress.
+The plan fetches its own batch and logs its own results. The host writes which rows the next steps are to take, lets
+the plan run for about 100 ms, and reads the log; between those chunks it sees Ctrl-C and shows progress.
 """
 
 from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -18,23 +18,43 @@ import numpy as np
 from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
-from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.place import Location
-from nnjit.compiler.shelf import Shelf
-from nnjit.graph import Graph, Node, Spec, Value, Ref, constant, scope
-from nnjit.interruptions import fork_delayed
-from nnjit.nn.network import row_of
+from nnjit.compiler.pool import Pool
+from nnjit.compiler.store import STORE
+from nnjit.errors import DivergenceError
+from nnjit.graph import Ref, Spec, Value, constant, scope
+from nnjit.graph.state import frame_for
 from nnjit.nn.objective import SIZES, Statistics
-from nnjit.ops.elementwise import update
 from nnjit.ops.feed import Record, TakeBatch
+from nnjit.runtime.call import current_call
+from nnjit.runtime.executor import COUNTER
+from nnjit.runtime.variables import Variable
 from nnjit.training.columns import Column, Form
 from nnjit.training.examples import Examples
-from nnjit.training.state import State
 from nnjit.training.tasks import Task
+from nnjit.training.trainer import Trainer
 
-BURST_SECONDS, MOST_TURNS = 0.1, 4096
-SMALL_BYTES = 8 * 2**20  # of a column that is cheaper to copy than to plan for, and of the rows of one burst
+CHUNK_SECONDS, MOST_STEPS = 0.1, 4096
+SMALL_BYTES = 8 * 2**20  # of a column that is cheaper to copy than to plan for, and of the rows of one chunk
 COPIED_ELEMENTS = 2**22  # at a time, so that a column is never converted whole
+
+
+class Chunk(NamedTuple):
+    """What a run of steps gave. If one diverged, only the first `steps` count."""
+
+    statistics: Statistics
+    steps: int
+    divergence: str | None
+
+
+def completed(chunks: Iterable[Chunk]) -> Iterator[Statistics]:
+    """The statistics of the steps that were made. After those, a divergence is raised."""
+    for statistics, steps, divergence in chunks:
+        if steps:
+            run = len(statistics[SIZES])
+            yield {key: log[: len(log) // run * steps] for key, log in statistics.items()}
+        if divergence:
+            raise DivergenceError(divergence)
 
 
 class Holding(NamedTuple):
@@ -44,7 +64,7 @@ class Holding(NamedTuple):
     copied: whole, into a small buffer that stays with the plans.
     indirect: on a GPU, whole, behind a pointer, so that any other data of its form shares the plans. It is
         copied there unless it lies there, and is let go afterwards.
-    streamed: a burst's rows at a time.
+    streamed: a chunk's rows at a time.
     """
 
     way: Literal["borrowed", "copied", "indirect", "streamed"]
@@ -67,60 +87,55 @@ class Holding(NamedTuple):
 
 
 @contextmanager
-def feeding(state: State, shelf: Shelf, examples: Examples[Column]) -> Iterator[Feed]:
-    gpu: Any = open_device(state.entry) if state.entry.startswith("cuda") else None
+def feeding(trainer: Trainer, examples: Examples[Column]) -> Iterator[Feed]:
+    gpu: Any = open_device(trainer.entry) if trainer.entry.startswith("cuda") else None
     room = gpu.free_bytes() // (1 + len(examples.flat)) if gpu else SMALL_BYTES
     is_small = all(len(column) * column.row.nbytes <= SMALL_BYTES for column in examples.flat)
-    holdings = examples.map(lambda column: Holding.of(column, state.entry, room, is_small))
-    feed = shelf.take(holdings, lambda: Feed(state, holdings))
+    holdings = examples.map(lambda column: Holding.of(column, trainer.entry, room, is_small))
+    key = trainer.entry, holdings
+    feed = trainer.feeds.take(key, lambda: Feed(trainer, holdings))
     feed.load(examples.flat)
     yield feed
     feed.unload()
-    shelf.put_back(holdings, feed)
+    trainer.feeds.put_back(key, feed)
 
 
 class Feed:
     """A data set on the device, and the plans that run over it."""
 
-    def __init__(self, state: State, holdings: Examples[Holding]) -> None:
-        self.state, self.holdings = state, holdings
+    def __init__(self, trainer: Trainer, holdings: Examples[Holding]) -> None:
+        self.executor, self.device, self.logged_bytes = trainer.executor, trainer.entry, trainer.logged_bytes
+        self.holdings = holdings
         self.columns: list[Column] = []
         self.resident: dict[int, Ref] = {}  # by the column's position
         self._uploaded: list[Array] = []
-        self._loops = Shelf(kinds=6)
+        self._loops = Pool(kinds=6)
         for position, holding in enumerate(holdings.flat):
             spec = holding.form.arriving.with_shape((holding.capacity, *holding.form.row.shape))
             if holding.way != "streamed":
-                self.resident[position] = self.variable(spec) if holding.way == "copied" else Ref("data", spec)
+                self.resident[position] = self.variable(spec)._ref if holding.way == "copied" else Ref("data", spec)
             if holding.way == "indirect":
-                self._native.borrow(self.resident[position], state.entry, self._gpu.indirect(spec.nbytes))
-
-    @property
-    def _native(self) -> NativeEngine:
-        assert isinstance(self.state.engine, NativeEngine)
-        return self.state.engine
+                STORE.borrow(self.resident[position], self.device, self._gpu.indirect(spec.nbytes))
 
     @property
     def _gpu(self) -> Any:
-        return open_device(self.state.entry)
+        return open_device(self.device)
 
-    def variable(self, spec: Spec) -> Ref:
-        variable = Ref("data", spec)
-        self.state.engine.create(variable, Location(self.state.entry, natural(spec.ndim)), None)
-        return variable
+    def variable(self, spec: Spec) -> Variable:
+        return Variable._new("data", spec, Location(self.device, natural(spec.ndim)), None)
 
     def load(self, columns: list[Column]) -> None:
         self.columns = columns
         for position, variable in self.resident.items():
             column, way = columns[position], self.holdings.flat[position].way
             if way == "borrowed":
-                self._native.borrow(variable, "cpu", _unowned(column.array))
+                STORE.borrow(variable, "cpu", _unowned(column.array))
             elif way == "indirect":
                 array = column.array if column.gpu else self._upload(column)
-                self._gpu.redirect(self._native.storage[variable].memory, array)
+                self._gpu.redirect(STORE.storage[variable].memory, array)
             else:
                 for rows in column.chunks(COPIED_ELEMENTS):
-                    self.state.engine.write(variable, column.take(rows), rows.start)
+                    STORE.write(variable, column.take(rows), rows.start)
 
     def unload(self) -> None:
         self.columns, self._uploaded = [], []
@@ -137,27 +152,28 @@ class Feed:
         task_for: Callable[[int], Task],
         order: np.ndarray,
         batch_size: int,
-        most_turns: int = MOST_TURNS,
-        burst: Callable[[int], AbstractContextManager[int]] = nullcontext,
-    ) -> Iterator[Statistics]:
-        """The results of each burst, over the rows in `order`.
+        period: int | None = None,
+        agreeing: Callable[[int], AbstractContextManager[int]] = nullcontext,
+    ) -> Iterator[Chunk]:
+        """The steps over the rows in `order`. A chunk ends after every `period` steps, if not sooner.
 
-        `task_for(batch size)` may change between bursts. Each runs within `burst(turns)`, which may give fewer.
+        `task_for(batch size)` may change between chunks. Each runs within `agreeing(steps)`, which may give fewer.
         """
         done = 0
         while done < len(order):
             batch = min(batch_size, len(order) - done)
             key = task_for(batch), batch
             loop = self._loops.take(key, partial(Loop, self, *key))
-            with burst(min(loop.pace, most_turns, (len(order) - done) // batch)) as turns:
-                results = loop.run(self.columns, order[done : done + turns * batch].reshape(turns, batch))
+            until_period = period - done // batch_size % period if period else MOST_STEPS
+            with agreeing(min(loop.pace, until_period, (len(order) - done) // batch)) as steps:
+                chunk = loop.run(self.columns, order[done : done + steps * batch].reshape(steps, batch))
             self._loops.put_back(key, loop)
-            done += turns * batch
-            yield results
+            done += steps * batch
+            yield chunk
 
 
 def _unowned(array: np.ndarray) -> np.ndarray:
-    """The same memory by its bare address, so that a feed on the shelf keeps no data set alive.
+    """The same memory by its bare address, so that a feed in the pool keeps no data set alive.
 
     The address is part of the feed's key: it runs again only over a live array that lies there.
     """
@@ -169,45 +185,48 @@ class Loop:
     """The plan of one task and batch size over a feed."""
 
     def __init__(self, feed: Feed, task: Task, batch: int) -> None:
-        state, holdings = feed.state, feed.holdings.flat
-        streamed = {n: holding.form.row for n, holding in enumerate(holdings) if holding.way == "streamed"}
-        # A row costs its number, what is streamed of it, and at worst a metric's copy of its output and target.
-        row_bytes = 8 + sum(row.nbytes for row in (*streamed.values(), *2 * list(map(row_of, state.network.outputs))))
-        self.engine, self.pace = state.engine, 1  # the turns that fill a burst
-        self.turns = turns = max(1, min(MOST_TURNS, SMALL_BYTES // (batch * row_bytes)))
-        self.turn, self.taken = feed.variable(Spec((), np.int64)), task.rows_taken(feed.holdings, batch)
-        self.tables = {rows: feed.variable(Spec((turns, len(rows)), np.int64)) for rows in dict.fromkeys(self.taken)}
+        streamed = {n: holding.form.row for n, holding in enumerate(feed.holdings.flat) if holding.way == "streamed"}
+        row_bytes = 8 + sum(row.nbytes for row in streamed.values()) + feed.logged_bytes  # 8 for its number
+        self.executor, self.pace = feed.executor, 1  # the steps that fill a chunk
+        self.capacity = steps = max(1, min(MOST_STEPS, SMALL_BYTES // (batch * row_bytes)))
+        self.step, self.taken = feed.variable(COUNTER), task.rows_taken(feed.holdings, batch)
+        self.tables = {rows: feed.variable(Spec((steps, len(rows)), np.int64)) for rows in dict.fromkeys(self.taken)}
         self.windows = {
-            n: feed.variable(row.with_shape((turns * len(self.taken[n]), *row.shape))) for n, row in streamed.items()
+            n: feed.variable(row.with_shape((steps * len(self.taken[n]), *row.shape))) for n, row in streamed.items()
         }
+        self.logs: dict[Any, Variable] = {}
+        traced = self.executor.trace(partial(self._one_step, feed, task), [], task.owner, task.shard)
+        self.plan, self._can_diverge = self.executor.plan(traced), traced.can_diverge
 
-        def fetch(position: int) -> Value:
-            rows = self.taken[position]
-            if position in self.windows:
-                in_order = constant(np.arange(turns * len(rows)).reshape(turns, len(rows)))
-                return TakeBatch()(self.windows[position](), in_order, turn)
-            return holdings[position].form.adapt(TakeBatch()(feed.resident[position](), self.tables[rows](), turn))
+    def _one_step(self, feed: Feed, task: Task) -> None:
+        with scope("data", feed.device):
+            batch = feed.holdings.filled([self._fetch(feed, position) for position in range(len(self.taken))])
+        results, call = task.trace(batch), current_call("`fit`")
+        call.settle_the_rest()  # which may yet find that this step has diverged
+        with scope("data", feed.device):
+            for key, value in results.items():
+                log = self.logs[key] = feed.variable(value.spec.with_shape((self.capacity, *value.shape)))
+                frame_for(log).write(log, Record()(log, self.step, value))
+            call.overwrite(lambda step: [step + 1], [], [self.step], name="next step")
 
-        with scope("data", state.entry):
-            turn = self.turn()
-            values = feed.holdings.filled([fetch(position) for position in range(len(holdings))])
-        results, effects = task.work(state, values)
-        self.logs = {key: feed.variable(value.spec.with_shape((turns, *value.shape))) for key, value in results.items()}
-        with scope("data", state.entry):
-            records = [Node(Record(), [self.logs[key](), turn, value]) for key, value in results.items()]
-            next_turn = update(lambda turn: turn + 1, [], [turn], name="next turn")
-        self.plan = self.engine.plan(Graph([], [], [*effects, *records, next_turn]))
+    def _fetch(self, feed: Feed, position: int) -> Value:
+        rows = self.taken[position]
+        if position in self.windows:
+            in_order = constant(np.arange(self.capacity * len(rows)).reshape(self.capacity, len(rows)))
+            return TakeBatch()(self.windows[position], in_order, self.step)
+        return feed.holdings.flat[position].form.adapt(TakeBatch()(feed.resident[position](), self.tables[rows], self.step))
 
-    def run(self, columns: list[Column], batches: np.ndarray) -> Statistics:
-        started, (turns, batch) = time.perf_counter(), batches.shape
-        self.engine.write(self.turn, np.asarray(0))
+    def run(self, columns: list[Column], batches: np.ndarray) -> Chunk:
+        started, (steps, batch) = time.perf_counter(), batches.shape
+        STORE.write(self.step._ref, 0)
         numbers = {rows: batches[:, rows.start : rows.stop] for rows in self.tables}
         for rows, table in self.tables.items():
-            self.engine.write(table, numbers[rows], 0)
+            STORE.write(table._ref, numbers[rows], 0)
         for position, window in self.windows.items():
-            self.engine.write(window, columns[position].take(numbers[self.taken[position]].reshape(-1)), 0)
-        with fork_delayed():
-            self.plan.repeat(turns)
-        logs = {key: self.engine.read(log, turns) for key, log in self.logs.items()}
-        self.pace = max(1, min(self.turns, int(turns * BURST_SECONDS / max(time.perf_counter() - started, 1e-6))))
-        return {key: log.reshape(-1, *log.shape[2:]) for key, log in logs.items()} | {SIZES: np.full(turns, batch)}
+            STORE.write(window._ref, columns[position].take(numbers[self.taken[position]].reshape(-1)), 0)
+        divergence = self.executor.repeat(self.plan, steps, self._can_diverge)
+        logs = {key: STORE.read(log._ref, steps) for key, log in self.logs.items()}
+        self.pace = max(1, min(self.capacity, int(steps * CHUNK_SECONDS / max(time.perf_counter() - started, 1e-6))))
+        statistics = {key: log.reshape(-1, *log.shape[2:]) for key, log in logs.items()}
+        made = int(self.step.numpy()) if divergence else steps
+        return Chunk(statistics | {SIZES: np.full(steps, batch)}, made, divergence)

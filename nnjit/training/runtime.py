@@ -1,53 +1,108 @@
-"""A model on its devices: its state, its optimizer's, and its plans. It takes data that has been checked."""
+"""Running a model's tasks on data that has been checked."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nnjit.backends import host_memory
-from nnjit.compiler.shelf import Shelf
-from nnjit.errors import DataError
-from nnjit.graph import Graph, placeholder
-from nnjit.interruptions import fork_delayed
-from nnjit.nn.objective import SIZES, Objective, Statistics, joined
-from nnjit.nn.optim import Optimizer
-from nnjit.options import listed
-from nnjit.training.columns import Column
+from nnjit.backends.device import Array
+from nnjit.compiler.pool import Pool
+from nnjit.graph import Value
+from nnjit.nn.objective import SIZES, Statistics, joined
+from nnjit.runtime.executor import Executor, Traced
+from nnjit.runtime.variables import Buffer, Variable
+from nnjit.training import tasks
+from nnjit.training.columns import Column, Form
 from nnjit.training.examples import Examples
-from nnjit.training.plans import run_once
 from nnjit.training.state import State
-from nnjit.training.tasks import Activate, Observed, Score, Task, Train, WeightGradient
-from nnjit.training.updater import Updater
+from nnjit.training.tasks import NewBuffer, Task, WeightGradient
+from nnjit.training.weights import checked_gradients
 
 ACTIVATION_BYTES = {"cpu": 4 * 2**20, "cuda": 128 * 2**20}  # of the largest layer's output in a default batch
+MOST_FEEDS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class BatchKind:
+    """The forms of a batch's columns. There is one object for each, which is much quicker to hash than they are."""
+
+    forms: Examples[Form]
 
 
 class Runtime:
-    def __init__(self, state: State, optimizer: Optimizer) -> None:
-        self.state, self.updater = state, Updater(state, optimizer)
-        self.shelf = Shelf(kinds=16)
-        self.observed: dict[Observed, np.ndarray] = {}  # by the last backward pass, for `apply_gradients`
-        fitting = ACTIVATION_BYTES["cuda" if state.entry.startswith("cuda") else "cpu"] // max(
-            state.network.widest_row, 1
-        )
-        self.inference_batch = min(4096, 1 << max(fitting.bit_length() - 1, 0))
+    """A model's state, and the plans and data sets that are ready to run on it.
+
+    Attributes:
+        new_buffers: what the latest backward pass would have left in the buffers, for `apply_gradients`.
+    """
+
+    def __init__(self, state: State) -> None:
+        engine, self.state = state.engine, state
+        self.executor = Executor(lambda traced: engine, partial(_divergence, state.step), 0, state.home)
+        self.feeds = Pool(MOST_FEEDS)
+        self.inference = Task(tasks.infer, state, (tuple(range(state.network.output_count)),))
+        self.new_buffers: dict[str, np.ndarray] = {}
+        self._kinds: dict[Examples[Form], BatchKind] = {}
+        room = ACTIVATION_BYTES["cuda" if state.entry.startswith("cuda") else "cpu"]
+        self.inference_batch = min(4096, 1 << max((room // max(state.network.widest_row, 1)).bit_length() - 1, 0))
+
+    def task(self, function: Any, *options: Any) -> Task:
+        """For a function that changes no weight."""
+        return Task(function, self.state, options, self.state.updater.frozen)
+
+    def training_task(self, function: Any, *options: Any) -> Task:
+        updater = self.state.updater
+        updater.require_trainable()
+        self.new_buffers = {}
+        return Task(function, self.state, options, updater.revision())
+
+    def forget(self) -> None:
+        """Drop every plan."""
+        self.executor.forget()
+        self.feeds = Pool(MOST_FEEDS)
+
+    def kind_of(self, examples: Examples[Column]) -> BatchKind:
+        forms = examples.map(lambda column: column.form)
+        return self._kinds.get(forms) or self._kinds.setdefault(forms, BatchKind(forms))
+
+    def trace(self, task: Task, forms: Examples[Form], batch: int) -> Traced:
+        """For a batch that the caller passes in."""
+
+        def work(*inputs: Value) -> dict[Any, Value]:
+            return task.trace(forms.filled(list(map(Form.adapt, forms.flat, inputs))))
+
+        parts = zip(forms.flat, task.rows_taken(forms, batch), strict=True)
+        specs = [form.arriving.with_shape((len(rows), *form.row.shape)) for form, rows in parts]
+        return self.executor.trace(work, specs, shard=task.shard)
+
+    def prepare(self, task: Task, kind: BatchKind, batch: int) -> None:
+        self.executor.prepare((task, kind, batch), lambda: self.trace(task, kind.forms, batch))
+
+    def run_arrays(
+        self, task: Task, kind: BatchKind, arrays: Sequence[Array], targets: Sequence[Array] | None = None
+    ) -> dict[Any, np.ndarray]:
+        batch = task.shard.batch if task.shard else len(arrays[0])
+        return self.executor.run((task, kind, batch), lambda: self.trace(task, kind.forms, batch), arrays, targets)
 
     def run(self, task: Task, examples: Examples[Column], rows: slice = slice(None)) -> dict[Any, np.ndarray]:
-        return run_once(self.state, self.shelf, task, examples, rows)
+        return self.run_arrays(task, self.kind_of(examples), [column.take(rows) for column in examples.flat])
 
-    def _batches(self, rows: int, batch_size: int | None) -> Iterator[slice]:
+    def batches(self, rows: int, batch_size: int | None) -> Iterator[slice]:
         size = batch_size or self.inference_batch
         return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
-    def activate(self, task: Activate, examples: Examples[Column], batch_size: int | None) -> dict[int, np.ndarray]:
+    def run_by_rows(self, task: Task, examples: Examples[Column], batch_size: int | None) -> dict[int, np.ndarray]:
+        """For a task whose results have a row for each of the batch's."""
         rows = examples.rows
         if rows <= (batch_size or self.inference_batch):
             return self.run(task, examples)
         whole: dict[int, np.ndarray] = {}
-        for part in self._batches(rows, batch_size):
+        for part in self.batches(rows, batch_size):
             for position, array in self.run(task, examples, part).items():
                 if position not in whole:
                     host_memory.require(rows * array[:1].nbytes, "The result")
@@ -55,69 +110,43 @@ class Runtime:
                 whole[position][part] = array
         return whole
 
-    def score(self, objective: Objective, examples: Examples[Column]) -> Statistics:
-        parts = self._batches(examples.rows, None)
-        return joined([self.run(Score(objective), examples, part) | _sized(part.stop - part.start) for part in parts])
-
-    def training_task(self, objective: Objective) -> Train:
-        self._require_trainable()
-        self.observed = {}
-        return Train(objective, self.updater, self.updater.prepare())
-
-    def train(self, objective: Objective, examples: Examples[Column]) -> Statistics:
-        with fork_delayed():
-            statistics = self.run(self.training_task(objective), examples)
-        self.updater.check_health()
-        return statistics | _sized(examples.rows)
+    def evaluate(self, examples: Examples[Column]) -> Statistics:
+        task, parts = self.task(tasks.evaluate), self.batches(examples.rows, None)
+        return joined([self.run(task, examples, part) | sized(part.stop - part.start) for part in parts])
 
     def gradients(self, task: Task, examples: Examples[Column]) -> tuple[dict[Any, np.ndarray], dict[str, np.ndarray]]:
         """All the task's results, and the weights' gradients among them."""
         results = self.run(task, examples)
-        if observed := {key: array for key, array in results.items() if isinstance(key, Observed)}:
-            self.observed = observed
+        if new_buffers := {key.name: array for key, array in results.items() if isinstance(key, NewBuffer)}:
+            self.new_buffers = new_buffers
         by_weight = {key.name: array for key, array in results.items() if isinstance(key, WeightGradient)}
-        return results | _sized(examples.rows), by_weight
+        return results | sized(examples.rows), by_weight
 
     def apply_gradients(self, given: Mapping[str, Any]) -> None:
-        self._require_trainable()
-        state, arrays = self.state, self._checked_gradients(given)
-        observed = {key: array for key, array in self.observed.items() if key.average.variable.path not in state.frozen}
+        state, updater = self.state, self.state.updater
+        updater.require_trainable()
+        arrays = checked_gradients(state.network, updater.trainable, given)
+        arrays |= {name: array for name, array in self.new_buffers.items() if name not in updater.frozen}
 
-        def prepare() -> Any:
-            gradients = {name: placeholder(state.network.weights[name].spec) for name in arrays}
-            statistics = [(key.average, placeholder(key.average.variable.spec)) for key in observed]
-            inputs = [*gradients.values(), *(value for _, value in statistics)]
-            return state.engine.plan(Graph(inputs, [], self.updater.effects(gradients, statistics)))
+        def update(*values: Value) -> None:
+            by_name = dict(zip(arrays, values, strict=True))
+            for name in arrays:
+                if isinstance(buffer := state.weights[name], Buffer):
+                    buffer.propose(by_name.pop(name))
+            updater.update(by_name)
 
-        key = (self.updater, self.updater.prepare(), *observed)
-        plan = self.shelf.take(key, prepare)
-        with fork_delayed():
-            plan(*arrays.values(), *observed.values())
-        self.shelf.put_back(key, plan)
-        self.observed = {}
-        self.updater.check_health()
-
-    def _checked_gradients(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        state = self.state
-        if not isinstance(given, Mapping):
-            raise DataError(
-                f"Expected a dict of gradients by name, as from `backward`, but got a {type(given).__name__}."
-            )
-        if unexpected := [name for name in given if name not in state.network.parameters]:
-            raise DataError(
-                f"There is nothing to train called {listed(unexpected)}; the names are {listed(state.trainable)}."
-            )
-        if missing := [name for name in state.trainable if name not in given]:
-            raise DataError(f"There is no gradient for {listed(missing)}. To leave layers as they are, `freeze` them.")
-        return {name: state.checked_like(name, given[name], "gradient", finite=False) for name in state.trainable}
-
-    def _require_trainable(self) -> None:
-        if not self.state.trainable:
-            reason = (
-                "every weight is frozen; `unfreeze` some" if self.state.network.parameters else "the net has no weights"
-            )
-            raise DataError(f"There is nothing to train: {reason}.")
+        trace = partial(self.executor.trace, update, [state.weights[name].spec for name in arrays])
+        key, self.new_buffers = ("apply_gradients", updater.revision(), *arrays), {}
+        self.executor.run(key, trace, list(arrays.values()))
 
 
-def _sized(rows: int) -> Statistics:
+def sized(rows: int) -> Statistics:
     return {SIZES: np.array([rows])}
+
+
+def _divergence(step: Variable) -> str:
+    return (
+        f"The loss, a gradient or the update is not finite at step {int(step.numpy()) + 1}. That update was not made, "
+        "so the model is as it was before it. Try a lower learning rate, `clip_norm=` in the optimizer, or "
+        "standardised inputs."
+    )

@@ -1,9 +1,7 @@
-"""From a runtime to a snapshot or a pickle, and back onto some device."""
+"""From a model's state to a snapshot or a pickle, and back onto some device."""
 
 import warnings
 from typing import Any
-
-import numpy as np
 
 from nnjit import saving
 from nnjit.backends.devices import canonical, open_device
@@ -11,42 +9,37 @@ from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DeviceError, FormatError
 from nnjit.nn.optim import own_optimizer
 from nnjit.saving import Snapshot
-from nnjit.saving.file import FORMAT
+from nnjit.saving.file import FORMAT, FORMATS
 from nnjit.training.examples import Checker
-from nnjit.training.runtime import Runtime
 from nnjit.training.state import State
 
 
-def take(runtime: Runtime, checker: Checker, threads: int | None, seed: int, epochs: int) -> Snapshot:
-    state, updater = runtime.state, runtime.updater
+def take(state: State, checker: Checker, threads: int | None, seed: int, epochs: int) -> Snapshot:
+    updater = state.updater
     return Snapshot(
         network=state.network,
-        objective=checker.objective,
+        objective=state.objective,
         optimizer=own_optimizer(updater.optimizer),
         precision=state.engine.settings.precision,
         threads=threads,
         seed=seed,
+        key=int(state.key.numpy()),
         step=state.steps,
         epochs=epochs,
-        frozen=tuple(sorted(state.frozen)),
+        frozen=tuple(sorted(updater.frozen)),
         missed=dict(updater.missed),
         columns=checker.names,
         weights=state.read(),
-        slots={key: state.engine.read(variable) for key, variable in updater.slots.items()},
+        slots={key: variable.numpy() for key, variable in updater.slots.items()},
     )
 
 
-def revive(snapshot: Snapshot, device: str) -> Runtime:
-    settings = checked_settings(snapshot.threads, snapshot.precision)
-    state = State(snapshot.network, device, settings, snapshot.seed, trains=snapshot.objective is not None)
+def revive(snapshot: Snapshot, device: str) -> State:
+    settings, optimizer = checked_settings(snapshot.threads, snapshot.precision), own_optimizer(snapshot.optimizer)
+    state = State(snapshot.network, snapshot.objective, optimizer, device, settings, snapshot.key)
     state.write(snapshot.weights)
-    state.engine.write(state.step, np.asarray(snapshot.step))
-    state.frozen = frozenset(snapshot.frozen)
-    runtime = Runtime(state, own_optimizer(snapshot.optimizer))
-    runtime.updater.missed = dict(snapshot.missed)
-    for key, array in snapshot.slots.items():
-        runtime.updater.slot(*key, array)
-    return runtime
+    state.updater.restore(optimizer, snapshot.step, snapshot.frozen, snapshot.missed, snapshot.slots)
+    return state
 
 
 def pickled(snapshot: Snapshot, device: str) -> tuple[Any, ...]:
@@ -57,8 +50,8 @@ def pickled(snapshot: Snapshot, device: str) -> tuple[Any, ...]:
 def unpickled(state: tuple[Any, ...]) -> tuple[Snapshot, str]:
     """The snapshot, and the device to revive it on."""
     version, description, arrays, functions, device = state
-    if version != FORMAT:
-        raise FormatError(f"The pickled model is in format {version}, and this version of nnjit reads {FORMAT}.")
+    if version not in FORMATS:
+        raise FormatError(f"The pickled model is in format {version}, and this version of nnjit reads up to {FORMAT}.")
     snapshot = bound_for(saving.unpack(description, arrays, functions, "The pickle"), "auto")
     return snapshot, "auto" if _is_missing(device) else device
 

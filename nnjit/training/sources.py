@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.random import default_rng
 
-from nnjit.errors import DataError, DivergenceError
-from nnjit.nn.objective import SIZES, Objective, Statistics
+from nnjit.errors import DataError
+from nnjit.nn.objective import Statistics
 from nnjit.options import real_number
 from nnjit.training.columns import Column
 from nnjit.training.examples import Checker, Examples
-from nnjit.training.feed import MOST_TURNS, Feed, feeding
-from nnjit.training.runtime import Runtime
-from nnjit.training.tasks import Score
+from nnjit.training.feed import Feed, completed, feeding
+from nnjit.training.model_trainer import ModelTrainer
+from nnjit.training.runtime import sized
+from nnjit.training.trainer import Trainer
 
 SHUFFLING, SPLITTING = 1, 2  # streams of the model's seed
 
@@ -32,10 +33,10 @@ class Source(Protocol):
     def steps(self) -> int | None:
         """In an epoch, if that is known."""
 
-    def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
-        """One epoch, in bursts of steps, or a step at a time."""
+    def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
+        """One epoch, in chunks of steps. One ends after every `period` steps, if not sooner."""
 
-    def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]: ...
+    def evaluate(self, trainer: Trainer) -> Iterator[Statistics]: ...
 
 
 @dataclass
@@ -61,31 +62,20 @@ class Rows:
             shuffle_for_epoch(order, self.shuffle_seed, epoch)
         return order
 
-    def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
-        order, turns, steps = self.order(epoch), 1 if stepwise else MOST_TURNS, runtime.state.steps
-        for burst in self.feed.run(lambda batch: runtime.training_task(objective), order, self.batch_size, turns):
-            try:
-                runtime.updater.check_health()
-            except DivergenceError:
-                if not stepwise and runtime.state.steps > steps:
-                    yield _first_steps(burst, runtime.state.steps - steps)
-                raise
-            steps += len(burst[SIZES])
-            yield burst
+    def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
+        chunks = self.feed.run(lambda batch: trainer.training_task(), self.order(epoch), self.batch_size, period)
+        return completed(chunks)
 
-    def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]:
-        return self.feed.run(lambda batch: Score(objective), self.numbers(), runtime.inference_batch)
-
-
-def _first_steps(burst: Statistics, count: int) -> Statistics:
-    return {key: log[: len(log) // len(burst[SIZES]) * count] for key, log in burst.items()}
+    def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
+        return completed(self.feed.run(lambda batch: trainer.validation_task(), self.numbers(), trainer.validation_batch))
 
 
 class Batches:
     """An iterable of (x, y) or (x, y, sample_weight), or a function that gives one for each epoch."""
 
-    def __init__(self, given: Any, name: str, epochs: int, checker: Checker, class_weight: Any = None) -> None:
-        self.given, self.name, self.checker, self.class_weight = given, name, checker, class_weight
+    def __init__(self, given: Any, name: str, epochs: int, trainer: ModelTrainer, class_weight: Any = None) -> None:
+        self.given, self.name, self.class_weight = given, name, class_weight
+        self.checker, self.runtime = trainer.checker, trainer.runtime
         self.steps = len(given) if isinstance(given, Sized) else None
         if hasattr(given, "shape") or not (isinstance(given, Iterable) or callable(given)):
             raise DataError(
@@ -115,11 +105,11 @@ class Batches:
         if number < 0:
             raise DataError(f"`{self.name}` gave no batches.")
 
-    def train(self, runtime: Runtime, objective: Objective, epoch: int, stepwise: bool) -> Iterator[Statistics]:
-        return (runtime.train(objective, examples) for examples in self.checked())
+    def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
+        return (self.runtime.run(trainer.training_task(), batch) | sized(batch.rows) for batch in self.checked())
 
-    def score(self, runtime: Runtime, objective: Objective) -> Iterator[Statistics]:
-        return (runtime.score(objective, examples) for examples in self.checked())
+    def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
+        return map(self.runtime.evaluate, self.checked())
 
 
 class Sources(NamedTuple):
@@ -129,14 +119,17 @@ class Sources(NamedTuple):
 
 @dataclass
 class Opener:
-    """Checks the data that `fit` was given, and holds it on the device until `stack` closes."""
+    """Checks the data that `Model.fit` was given, and holds it on the device until `stack` closes."""
 
     stack: ExitStack
-    runtime: Runtime
-    checker: Checker
+    trainer: ModelTrainer
     epochs: int
     batch_size: int
     shuffle_seed: int | None
+
+    @property
+    def checker(self) -> Checker:
+        return self.trainer.checker
 
     def open(
         self, x: Any, y: Any, sample_weight: Any, class_weight: Any, validation_data: Any, validation_split: float
@@ -147,7 +140,7 @@ class Opener:
         if y is None:
             if share or sample_weight is not None:
                 raise DataError("`validation_split` and `sample_weight` need arrays `x` and `y`, not batches.")
-            return Sources(Batches(x, "x", self.epochs, self.checker, class_weight), self._validation(validation_data))
+            return Sources(Batches(x, "x", self.epochs, self.trainer, class_weight), self._validation(validation_data))
         examples = self.checker.labelled(x, y, sample_weight)
         self.checker.remember_columns(examples)
         held_out = _held_out(examples.rows, share, self.shuffle_seed) if share else None
@@ -160,12 +153,12 @@ class Opener:
         if data is None:
             return None
         if not _is_one_batch(data, self.checker.network.lists_inputs):
-            return Batches(data, "validation_data", self.epochs, self.checker)
+            return Batches(data, "validation_data", self.epochs, self.trainer)
         x, y, weights = (*data, None)[:3]
         return Rows(self._feed(self.checker.labelled(x, y, weights, prefix="validation ")), self.batch_size)
 
     def _feed(self, examples: Examples[Column]) -> Feed:
-        return self.stack.enter_context(feeding(self.runtime.state, self.runtime.shelf, examples))
+        return self.stack.enter_context(feeding(self.trainer, examples))
 
 
 def _held_out(rows: int, share: float, seed: int | None) -> np.ndarray:

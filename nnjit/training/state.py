@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,62 +14,78 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.estimate import leaders
 from nnjit.compiler.place import AutoDevices, Location
-from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Graph, Input, Spec, Variable, placeholder
+from nnjit.compiler.store import STORE, host_bytes
+from nnjit.graph import Graph, Input, Ref, Value, constant, placeholder
+from nnjit.graph.node import detached
 from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Mode
-from nnjit.nn.module import is_within
 from nnjit.nn.network import Network
-from nnjit.options import as_paths, listed, unknown
-from nnjit.training.arrays import host_array
+from nnjit.nn.objective import Objective
+from nnjit.nn.optim import Optimizer
+from nnjit.nn.updater import Updater
+from nnjit.ops.sampling import folded
+from nnjit.runtime.call import current_call
+from nnjit.runtime.executor import COUNTER
+from nnjit.runtime.variables import Buffer, Variable
 
 USUAL_BATCH = 32  # what "auto" chooses for, since the weights are placed before any batch is known
 PASSING_BYTES = 16  # for each element of the weight that is being made: it is drawn in float64, and then converted
-
-
-def host_bytes(variables: Iterable[tuple[Variable, Location]]) -> int:
-    """What those that are not on a GPU take. The reference keeps float64."""
-    return sum(
-        {"cpu": variable.spec.nbytes, "reference": 8 * variable.spec.size}.get(location.device, 0)
-        for variable, location in variables
-    )
+KEY_STRIDE = 0x5851F42D4C957F2D  # odd and large, so that a key does not run into the seed of another model
 
 
 class State:
     """Making one places the net and allocates its weights. They must be written before anything runs.
 
-    "auto" chooses for training steps if the model `trains`, and otherwise for inference.
+    "auto" chooses for training steps if the model has an objective, and otherwise for inference.
+
+    Attributes:
+        key, step: what the net's random numbers are a function of. The key starts as the model's seed.
+        home: the device of those two.
+        entry: the device of the first kernel, where data sets are kept.
     """
 
-    def __init__(self, network: Network, device: str, settings: Settings, seed: int, trains: bool) -> None:
-        self.network, self.engine, self.trains = network, new_engine(device, settings), trains
-        self.step, self.seed, self.healthy = (
-            Variable(name, Spec((), np.int64)) for name in ("step", "seed", "healthy")
-        )
-        self.frozen: frozenset[str] = frozenset()
-
-        values = (value for node in network.graph.all_nodes() if not node.op.graphs for value in node.outputs)
-        computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Variable))
-        host_memory.require(max(computed), "For a single sample, this net's largest value")
-        if isinstance(self.engine, NativeEngine) and (placer := self.engine.placer).has_choice(network.graph):
-            placer.kept = placer.choose(self.forward_graph(USUAL_BATCH), trains)
-        self.placed = self.engine.place(self.forward_graph(2, every_layer=True))
-        self.home = self.placed.outputs[0].node.device  # of the counters
-        self.entry = next((node.device for node in self.placed.nodes if needs_kernel(node)), self.home)  # of data sets
-        if isinstance(self.engine, NativeEngine) and (kept := self.engine.placer.kept):
-            self.engine.placer.kept = kept._replace(layers={**self._followers(kept), **kept.layers})
-        locations = {
-            node.op: self.engine.best_location(node.output, self.placed)
-            for node in self.placed.nodes
-            if isinstance(node.op, Variable)
+    def __init__(
+        self,
+        network: Network,
+        objective: Objective | None,
+        optimizer: Optimizer,
+        device: str,
+        settings: Settings,
+        key: int,
+    ) -> None:
+        network.weights_within(optimizer.overrides)
+        self.network, self.objective, self.engine = network, objective, new_engine(device, settings)
+        with detached():
+            locations = self._place()
+        in_passing = PASSING_BYTES * max((ref.spec.size for ref in locations), default=0)
+        nbytes = host_bytes(locations.items())
+        host_memory.require(nbytes + in_passing, f"This net has {nbytes:,} bytes of weights, and making them")
+        self.weights: dict[str, Variable] = {
+            name: (Variable if name in network.parameters else Buffer)._new(name, ref.spec, locations[ref], None)
+            for name, ref in network.weights.items()
         }
-        in_passing = PASSING_BYTES * max((variable.spec.size for variable in locations), default=0)
-        weights = host_bytes(locations.items())
-        host_memory.require(weights + in_passing, f"This net has {weights:,} bytes of weights, and making them")
-        for variable, location in locations.items():
-            self.engine.create(variable, location, None)
-        for counter, start in (self.step, 0), (self.seed, seed), (self.healthy, 1):
-            self.engine.create(counter, Location(self.home, ()), start)
+        self.step = Variable._new("step", COUNTER, Location(self.home, ()))
+        self.key = Variable._new("key", COUNTER, self.step, key)
+        self.updater = Updater(
+            optimizer, self.weights, network.parameters, self.step, network.aliases, network.weights_within
+        )
+
+    def _place(self) -> dict[Ref, Location]:
+        """Give each layer a device. The result says where each of the network's weights is best kept."""
+        network, engine = self.network, self.engine
+        values = (value for node in network.all_nodes() if not node.op.graphs for value in node.outputs)
+        computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Ref))
+        host_memory.require(max(computed), "For a single sample, this net's largest value")
+        if isinstance(engine, NativeEngine) and engine.placer.has_choice(network.graph):
+            engine.placer.kept = engine.placer.choose(self.forward_graph(USUAL_BATCH), self.objective is not None)
+        self.placed = engine.place(self.forward_graph(2, every_layer=True))
+        self.home = self.placed.outputs[0].node.device
+        self.entry = next((node.device for node in self.placed.nodes if needs_kernel(node)), self.home)
+        if isinstance(engine, NativeEngine) and (kept := engine.placer.kept):
+            engine.placer.kept = kept._replace(layers={**self._followers(kept), **kept.layers})
+        weights = set(network.weights.values())
+        reads = (node for node in self.placed.nodes if isinstance(node.op, Ref) and node.op in weights)
+        return {node.op: engine.best_location(node.output, self.placed) for node in reads}  # type: ignore[misc]
 
     def _followers(self, chosen: AutoDevices) -> dict[str, str]:
         """Devices for what inference leaves out. A loss goes with its output, and dropout with its input or loop."""
@@ -83,23 +99,40 @@ class State:
         return self.entry if isinstance(node.op, Input) else node.device
 
     def forward_graph(self, batch: int, every_layer: bool = False) -> Graph:
-        """Inference on one batch. It gives the net's outputs, and with `every_layer` those of its layers too."""
-        inputs = [placeholder(value.spec.with_batch(batch)) for value in self.network.graph.inputs]
+        """Inference on one batch, for placing and estimating. With `every_layer` it gives the layers' outputs too."""
+        network = self.network
         with tracing() as trace:
-            forward = self.network.apply(inputs, self.mode(training=False))
-        return Graph(inputs, forward.activations if every_layer else forward.outputs, trace.effects)
+            inputs, counter = [placeholder(x.spec.with_batch(batch)) for x in network.graph.inputs], Ref("", COUNTER)()
+            outputs = network.apply(inputs, Mode(key=counter, step=counter, frozen=network.weights))
+        return Graph(inputs, outputs if every_layer else outputs[: network.output_count], trace.effects)
 
-    def mode(self, training: bool) -> Mode:
-        return Mode(training, self.seed, self.step, self.frozen)
+    def apply(self, inputs: Sequence[Value], training: bool, prefix: str = "") -> list[Value]:
+        """In a trace: what `Network.apply` gives on the live weights. Random numbers repeat until `advance_key`."""
+        shard, key = current_call("A model").shard, self.key
+        has_shard_rows = not shard or inputs[0].shape[0] == len(shard.rows)
+        if shard and not has_shard_rows:
+            key = folded(key.current(), constant(shard.ranks.rank))  # type: ignore[assignment]
+        mode = Mode(training, key, self.step, self.updater.frozen, shard, has_shard_rows, prefix)
+        return [value.current() for value in self.network.apply(inputs, mode, self.weights)]
 
-    @property
-    def trainable(self) -> list[str]:
-        return [name for name in self.network.parameters if name not in self.frozen]
+    def advance_key(self, training: bool) -> None:
+        """In a trace: make the random numbers of the next `apply` new ones, if it draws any."""
+        if self.network.draws(training):
+            current_call("A model").overwrite(_sum, [constant(KEY_STRIDE)], [self.key], name="next key")
 
     @property
     def steps(self) -> int:
         """How many updates have been made."""
-        return int(self.engine.read(self.step))
+        return self.updater.steps
+
+    @property
+    def layer_devices(self) -> dict[str, str]:
+        """The device of every layer that has work to do, containers and losses included."""
+        kept = self.engine.placer.kept if isinstance(self.engine, NativeEngine) else None
+        working = {node.scope.layer: node.device for node in reversed(self.placed.nodes) if needs_kernel(node)}
+        return dict.fromkeys((use.path for use in self.network.uses), self.home) | self.placement | working | dict(
+            kept.layers if kept else {}
+        )
 
     @property
     def placement(self) -> dict[str, str]:
@@ -113,50 +146,18 @@ class State:
         return placement
 
     def read(self) -> dict[str, np.ndarray]:
-        return {name: self.engine.read(variable) for name, variable in self.network.weights.items()}
+        return {name: variable.numpy() for name, variable in self.weights.items()}
 
     def write(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, array in weights.items():
-            self.engine.write(self.network.weights[name], array)
+            STORE.write(self.weights[name]._ref, array)
 
-    def checked_weights(self, given: Mapping[str, Any], skip: Iterable[str]) -> dict[str, np.ndarray]:
-        """A complete and valid set of weights, apart from those within `skip`, under their first names."""
-        if not isinstance(given, Mapping):
-            raise DataError(f"Expected a dict of arrays by name, but got a {type(given).__name__}.")
-        names, paths = self.network.names, as_paths("skip", skip)
-        for path in paths:
-            if not any(is_within(str(name), path) for name in (*names, *given)):
-                raise unknown("weight or layer to skip called", path, names)
+    def take_over(self, weights: Mapping[str, Variable]) -> None:
+        """Let these objects, which users may hold, stand for this state's weights from now on."""
+        for name, variable in weights.items():
+            variable._rebind(self.weights[name]._ref)
+            self.weights[name] = variable
 
-        def counts(name: str) -> bool:
-            return not name.endswith("num_batches_tracked") and not any(is_within(name, path) for path in paths)
 
-        skipped = {first for name, first in names.items() if not counts(name)}
-        unexpected = [name for name in given if counts(str(name)) and name not in names]
-        present = {names[name] for name in given if name in names}
-        missing = [name for name in self.network.weights if name not in present | skipped]
-        if missing or unexpected:
-            faults = [
-                f"{kind}: {listed(found)}."
-                for kind, found in (("Missing", missing), ("Unexpected", unexpected))
-                if found
-            ]
-            raise DataError(f"The weights do not match the net. {' '.join(faults)} To leave layers out, pass `skip=`.")
-
-        weights: dict[str, np.ndarray] = {}
-        for name in given:
-            if name in names and names[name] not in skipped:
-                array = self.checked_like(name, given[name], "weight")
-                if not np.array_equal(weights.setdefault(names[name], array), array):
-                    raise DataError(f"'{name}' and '{names[name]}' are one shared weight, but their values differ.")
-        return weights
-
-    def checked_like(self, name: str, given: Any, kind: str, finite: bool = True) -> np.ndarray:
-        spec, array = self.network.weights[self.network.names[name]].spec, host_array(given, name)
-        if array.shape != spec.shape:
-            hint = " It looks transposed: a linear weight is (out, in)." * (array.shape[::-1] == spec.shape)
-            raise ShapeError(f"The {kind} '{name}' must have the shape {spec.shape}, but it has {array.shape}.{hint}")
-        with np.errstate(over="ignore"):
-            if finite and not np.isfinite(array.astype(spec.dtype, copy=False)).all():
-                raise DataError(f"The {kind} '{name}' holds values that are not finite in {spec.dtype}.")
-        return array if array.dtype.kind == "f" else array.astype(np.float64)
+def _sum(stride: Any, key: Any) -> list[Any]:
+    return [key + stride]

@@ -1,41 +1,45 @@
-"""What a model can be asked to do with a batch. Each task traces a graph, and is the key of that graph's plan."""
+"""What a model can be asked to do with a batch, as functions to trace. Each gives a dict of values."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nnjit.compiler import gradients
-from nnjit.graph import Layout, Node, Value, constant, scope
-from nnjit.graph.trace import tracing
-from nnjit.nn.modal import Average, Mode
-from nnjit.nn.objective import Objective
+from nnjit.graph import Layout, Value
+from nnjit.nn.objective import Key
 from nnjit.ops.collective import Shard
-from nnjit.ops.elementwise import cast
+from nnjit.runtime.call import current_call
+from nnjit.runtime.gradients import loss_gradients, or_zeros, pull_back
 from nnjit.training.examples import Examples
 from nnjit.training.state import State
-from nnjit.training.updater import Updater
 
 
-class Work(NamedTuple):
-    results: dict[Any, Value]
-    effects: Sequence[Node] = ()
+class Task(NamedTuple):
+    """`function(subject, batch, *options)`, and the key of its plans.
 
+    Attributes:
+        revision: whatever else the trace depends on.
+        shard: this rank's part of the batch, on a group.
+        owner: in words, the user's function that it traces, if any.
+    """
 
-class Task:
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        raise NotImplementedError
+    function: Callable[..., dict[Any, Value]]
+    subject: Any
+    options: tuple[Any, ...] = ()
+    revision: Hashable = None
+    shard: Shard | None = None
+    owner: str | None = None
+
+    def trace(self, batch: Examples[Value]) -> dict[Any, Value]:
+        return self.function(self.subject, batch, *self.options)
 
     def rows_taken(self, columns: Examples[Any], batch: int) -> list[range]:
-        """For each of `columns.flat`, which rows of a batch it needs."""
-        return [range(batch)] * len(columns.flat)
+        """For each of `columns.flat`, the rows of a batch that it needs.
 
-    def work(self, state: State, batch: Examples[Value]) -> Work:
-        """What `trace` gives, and among its effects the net's impure calls."""
-        with tracing() as trace:
-            results, effects = self.trace(state, batch)
-        return Work(results, [*trace.effects, *effects])
+        A shard needs all the rows' weights: a gradient is divided by their total before it joins those of other outputs.
+        """
+        own = [self.shard.rows if self.shard else range(batch)] * (len(columns.inputs) + len(columns.targets))
+        return own + [range(batch)] * (len(columns.flat) - len(own))
 
 
 class WeightGradient(NamedTuple):
@@ -46,117 +50,98 @@ class InputGradient(NamedTuple):
     position: int
 
 
-class Observed(NamedTuple):
-    """A statistic of the batch that a running average is to follow."""
+class NewBuffer(NamedTuple):
+    """What a forward pass would have left in a buffer."""
 
-    order: int
-    average: Average
-
-
-@dataclass(frozen=True)
-class Activate(Task):
-    """Results: the network graph's outputs at `positions`, by position."""
-
-    positions: tuple[int, ...]
-    training: bool = False
-    frozen: frozenset[str] = frozenset()
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        forward = state.network.apply(batch.inputs, state.mode(self.training))
-        return Work({position: forward.activations[position] for position in self.positions})
+    name: str
+    is_buffer: bool = True  # or it would equal a `WeightGradient`
 
 
-@dataclass(frozen=True)
-class Score(Task):
-    """Results: the objective's statistics."""
-
-    objective: Objective
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        forward = state.network.apply(batch.inputs, state.mode(training=False))
-        return Work(self.objective.trace(forward.outputs, batch.targets, batch.weights)[1])
+def infer(state: State, batch: Examples[Value], positions: Sequence[int]) -> dict[int, Value]:
+    """The outputs of the network's graph at `positions`."""
+    activations = state.apply(batch.inputs, training=False)
+    state.advance_key(training=False)
+    return {position: activations[position] for position in positions}
 
 
-@dataclass(frozen=True)
-class Differentiate(Task):
-    """Results: the objective's statistics, each `WeightGradient`, and what was `Observed`."""
-
-    objective: Objective
-    frozen: frozenset[str]
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        _, statistics, by_weight, mode = _loss_and_gradients(state, self.objective, batch)
-        return Work({**statistics, **_gradient_results(by_weight, mode)})
+def rehearse(state: State, batch: Examples[Value]) -> dict[int, Value]:
+    """The net's outputs as the next training step would have them. Nothing changes."""
+    outputs = _outputs(state, batch, training=True)
+    _set_buffers_aside(state)
+    return dict(enumerate(outputs))
 
 
-@dataclass(frozen=True)
-class Train(Task):
-    """One whole step. Results: the objective's statistics."""
-
-    objective: Objective
-    updater: Updater
-    revision: int
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        loss, statistics, by_weight, mode = _loss_and_gradients(state, self.objective, batch)
-        return Work(statistics, self.updater.effects(by_weight, mode.observed, [loss]))
+def evaluate(state: State, batch: Examples[Value]) -> dict[Key, Value]:
+    """The objective's statistics."""
+    _, statistics = _loss(state, batch, training=False)
+    state.advance_key(training=False)
+    return statistics
 
 
-@dataclass(frozen=True)
-class TrainShard(Train):
-    """One rank's part of a step. Results: the statistics of its own rows, but with the losses of the whole batch."""
-
-    shard: Shard
-    layouts: tuple[Layout, ...]  # in which the gradients travel
-
-    def rows_taken(self, columns: Examples[Any], batch: int) -> list[range]:
-        """All the rows' weights: a gradient is divided by their total before it joins those of other outputs."""
-        own = [self.shard.rows] * (len(columns.inputs) + len(columns.targets))
-        return own + [range(batch)] * (len(columns.flat) - len(own))
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        loss, statistics, by_weight, mode = _loss_and_gradients(state, self.objective, batch, self.shard)
-        keys = [head.loss_key for head in self.objective.heads]
-        largest = max(by_weight, key=lambda name: by_weight[name].spec.size)
-        weight = state.network.weights[largest]
-        with scope("all-reduce", state.engine.locations[weight].device):
-            dtype, share = weight.spec.dtype, constant(self.shard.share, weight.spec.dtype)
-            losses = [cast(value, dtype) * share for value in (*map(statistics.__getitem__, keys), loss)]
-            *sums, loss = self.shard.summed(*by_weight.values(), *losses, layouts=self.layouts)
-        statistics.update(zip(keys, sums[len(by_weight) :], strict=True))
-        return Work(statistics, self.updater.effects(dict(zip(by_weight, sums, strict=False)), mode.observed, [loss]))
+def train(state: State, batch: Examples[Value], layouts: Sequence[tuple[str, Layout]] = ()) -> dict[Key, Value]:
+    """One update. On a group, the statistics are those of the shard, but the losses those of the whole batch."""
+    loss, statistics, gradients = whole_batch_gradients(state, batch, dict(layouts))
+    state.updater.update(gradients, [loss])
+    return statistics
 
 
-@dataclass(frozen=True)
-class PullBack(Task):
-    """The batch's targets are gradients of the outputs. Results: as `Differentiate`, and each `InputGradient`."""
-
-    training: bool
-    frozen: frozenset[str]
-
-    def trace(self, state: State, batch: Examples[Value]) -> Work:
-        mode = state.mode(self.training)
-        forward = state.network.apply(batch.inputs, mode)
-        floats = {InputGradient(n): value for n, value in enumerate(batch.inputs) if value.dtype.kind == "f"}
-        found = gradients(
-            forward.outputs, batch.targets, [*floats.values(), *map(forward.weights.__getitem__, state.trainable)]
-        )
-        by_weight = dict(zip(state.trainable, found[len(floats) :], strict=True))
-        return Work({**dict(zip(floats, found, strict=False)), **_gradient_results(by_weight, mode)})
+def train_for_losses(state: State, batch: Examples[Value]) -> dict[Key, Value]:
+    """As `train`, without the metrics."""
+    assert state.objective is not None
+    statistics = train(state, batch)
+    return {head.loss_key: statistics[head.loss_key] for head in state.objective.heads}
 
 
-def _loss_and_gradients(
-    state: State, objective: Objective, batch: Examples[Value], shard: Shard | None = None
-) -> tuple[Value, dict[Any, Value], dict[str, Value], Mode]:
-    """With `shard`, the gradients are this rank's terms of the whole batch's."""
-    mode = replace(state.mode(training=True), shard=shard)
-    forward = state.network.apply(batch.inputs, mode)
-    loss, statistics = objective.trace(forward.outputs, batch.targets, batch.weights, shard.rows if shard else None)
-    share = constant(shard.share if shard else 1, loss.dtype)
-    found = gradients([loss], [share], [forward.weights[name] for name in state.trainable])
-    return loss, statistics, dict(zip(state.trainable, found, strict=True)), mode
+def differentiate(state: State, batch: Examples[Value]) -> dict[Any, Value]:
+    """The objective's statistics, each `WeightGradient` and each `NewBuffer`. Nothing changes."""
+    _, statistics, gradients = whole_batch_gradients(state, batch, {})
+    return {**statistics, **_by_weight(gradients), **_set_buffers_aside(state)}
 
 
-def _gradient_results(by_weight: dict[str, Value], mode: Mode) -> dict[Any, Value]:
-    observed = {Observed(order, average): value for order, (average, value) in enumerate(mode.observed)}
-    return {**{WeightGradient(name): value for name, value in by_weight.items()}, **observed}
+def backward(state: State, batch: Examples[Value], training: bool) -> dict[Any, Value]:
+    """As `differentiate`, with each `InputGradient` for the statistics. The targets are the outputs' cotangents."""
+    floats = {InputGradient(n): value for n, value in enumerate(batch.inputs) if value.dtype.kind == "f"}
+    weights = _by_weight({name: state.weights[name] for name in state.updater.trainable})
+    wrt = [*floats.values(), *weights.values()]
+    found = or_zeros(pull_back(_outputs(state, batch, training), batch.targets, wrt), wrt)
+    return {**dict(zip([*floats, *weights], found, strict=True)), **_set_buffers_aside(state)}
+
+
+def whole_batch_gradients(
+    state: State, batch: Examples[Value], layouts: Mapping[str, Layout]
+) -> tuple[Value, dict[Key, Value], dict[str, Value]]:
+    """The loss, the statistics and each trainable weight's gradient. On a group, these travel in `layouts`."""
+    assert state.objective is not None
+    loss, statistics = _loss(state, batch, training=True)
+    names, shard = state.updater.trainable, current_call("A model").shard
+    weights = [state.weights[name] for name in names]
+    found = or_zeros(loss_gradients(loss, weights, shard.share if shard else 1), weights)
+    gradients = dict(zip(names, found, strict=True))
+    if shard:
+        keys = [head.loss_key for head in state.objective.heads]
+        gradients, (*losses, loss) = state.updater.summed(shard, gradients, [*map(statistics.get, keys), loss], layouts)
+        statistics.update(zip(keys, losses, strict=True))
+    return loss, statistics, gradients
+
+
+def _outputs(state: State, batch: Examples[Value], training: bool) -> list[Value]:
+    return state.apply(batch.inputs, training)[: state.network.output_count]
+
+
+def _loss(state: State, batch: Examples[Value], training: bool) -> tuple[Value, dict[Key, Value]]:
+    assert state.objective is not None
+    shard, outputs = current_call("A model").shard, _outputs(state, batch, training)
+    return state.objective.trace(outputs, batch.targets, batch.weights, shard.rows if shard else None)
+
+
+def _by_weight(gradients: Mapping[str, Value]) -> dict[Any, Value]:
+    return {WeightGradient(name): value for name, value in gradients.items()}
+
+
+def _set_buffers_aside(state: State) -> dict[Any, Value]:
+    """What the forward pass has written, which is taken back."""
+    call = current_call("A model")
+    written = call.unsettled(state.weights.values())
+    values = {NewBuffer(buffer._ref.path): buffer.current() for buffer in written}
+    call.discard(written)
+    return values

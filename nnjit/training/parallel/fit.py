@@ -20,7 +20,7 @@ class GroupFit(Fit):
     def run(self, epochs: int, verbose: bool) -> History:
         team, (training, validation) = self.team, self.sources
         trained, validated = shared(training, team), shared(validation, team) if validation else None
-        facts = likeness.of_model(team.runtime.state, self.objective) | likeness.of_settings(team.runtime)
+        facts = self.trainer.facts() | likeness.of_settings(self.trainer.updaters)
         facts |= trained.facts | {"`epochs`": epochs, "whether they validate": bool(validated)}
         team.require_alike("the checks of `fit`", (validated.facts if validated else {}) | facts)
         self.sources = Sources(trained, validated)

@@ -12,12 +12,11 @@ import numpy as np
 from nnjit.errors import DataError
 from nnjit.graph import Spec
 from nnjit.nn import losses
-from nnjit.nn.objective import Objective
+from nnjit.nn.updater import Updater
 from nnjit.saving.encode import Describer
 from nnjit.training.arrays import downloaded
 from nnjit.training.columns import Column
 from nnjit.training.examples import Examples
-from nnjit.training.runtime import Runtime
 from nnjit.training.state import State
 
 Facts: TypeAlias = dict[str, Any]
@@ -59,28 +58,29 @@ class _RankDescriber(Describer):
         return hashlib.sha256(json.dumps(self(thing)).encode()).digest()
 
 
-def of_model(state: State, objective: Objective) -> Facts:
+def of_model(state: State) -> Facts:
     """All but its devices and threads, and what is taken from rank 0."""
     network, describe = state.network, _RankDescriber()
     return {
         "the net's inputs": [value.spec for value in network.graph.inputs],
         **{f"the weight '{name}'": variable.spec for name, variable in network.weights.items()},
-        "what the net computes": describe.digest(network.without_pins(network.pins).graph),
+        "what the net computes": describe.digest(network.without_pins(network.pins).graphs),
         **{f"the values of the net's {name.removeprefix('nnjit/')}": _sample(x) for name, x in describe.arrays.items()},
-        "the loss, its weights or the metrics": describe.digest(objective),
+        "the loss, its weights or the metrics": describe.digest(state.objective),
         "`precision`": state.engine.settings.precision,
         "whether they use device='reference'": state.home == "reference",
     }
 
 
-def of_settings(runtime: Runtime) -> Facts:
+def of_settings(updaters: Sequence[Updater]) -> Facts:
     """What a callback may change between two steps."""
-    optimizer = runtime.updater.optimizer
-    return {
-        "the optimizer": type(optimizer).__name__,
-        **{f"the optimizer's `{name}`": _RankDescriber()(value) for name, value in vars(optimizer).items()},
-        "the frozen weights": sorted(runtime.state.frozen),
-    }
+    facts: Facts = {}
+    for number, updater in enumerate(updaters):
+        optimizer = "the optimizer" if len(updaters) == 1 else f"optimizer {number}"
+        facts[optimizer] = type(updater.optimizer).__name__
+        facts |= {f"{optimizer}'s `{name}`": _RankDescriber()(value) for name, value in vars(updater.optimizer).items()}
+        facts["the frozen weights" + f" of {optimizer}" * (len(updaters) > 1)] = sorted(updater.frozen)
+    return facts
 
 
 def of_data(examples: Examples[Column]) -> Facts:

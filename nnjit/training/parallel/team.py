@@ -4,43 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjit.compiler.store import STORE
 from nnjit.distributed.group import Group
 from nnjit.errors import DivergenceError
-from nnjit.graph import Layout
 from nnjit.interruptions import ctrl_c_delayed
-from nnjit.nn.objective import BEGINS_STEP, SIZES, Objective, Statistics
+from nnjit.nn.objective import BEGINS_STEP, SIZES, Statistics
 from nnjit.ops.collective import Shard
+from nnjit.training.feed import Chunk
 from nnjit.training.parallel import likeness
 from nnjit.training.parallel.likeness import Facts
-from nnjit.training.tasks import TrainShard
-from nnjit.training.updater import Updater
-
-if TYPE_CHECKING:
-    from nnjit.training.model import Model
+from nnjit.training.tasks import Task
+from nnjit.training.trainer import Trainable, Trainer
 
 
-class Counters(NamedTuple):
-    """A model's state apart from its arrays."""
+class Outline(NamedTuple):
+    """The state of training, apart from its arrays."""
 
     seed: int
-    steps: int
     epochs: int
-    missed: dict[str, int]
-    slots: list[tuple[str, str]]
+    optimizers: list[tuple[dict[str, int], list[tuple[str, str]]]]  # each updater's `missed`, and its slots' keys
 
 
 @contextmanager
-def teaming(group: Group, model: Model) -> Iterator[Team]:
-    """However the block ends, it does so on every rank, and leaves them with one model."""
+def teaming(group: Group, subject: Trainable) -> Iterator[Team]:
+    """However the block ends, it does so on every rank, and leaves them with one state."""
     with ctrl_c_delayed() as deliver_ctrl_c:
-        team = Team(group, model, deliver_ctrl_c)
+        team = Team(group, subject, deliver_ctrl_c)
         try:
             with group._failing_together():
-                team.seed, team.layouts = team.gather("the start of `fit`", (team.seed, team.layouts))[0]
                 yield team
                 team.gather("the end of `fit`")
         finally:
@@ -49,17 +44,18 @@ def teaming(group: Group, model: Model) -> Iterator[Team]:
 
 
 class Team:
-    def __init__(self, group: Group, model: Model, deliver_ctrl_c: Callable[[], None]) -> None:
-        self.group, self.model, self.runtime = group, model, model._runtime
-        self._deliver_ctrl_c = deliver_ctrl_c
+    trainer: Trainer
+
+    def __init__(self, group: Group, subject: Trainable, deliver_ctrl_c: Callable[[], None]) -> None:
+        self.group, self.subject, self._deliver_ctrl_c = group, subject, deliver_ctrl_c
         self.has_begun = False
-        state = self.runtime.state
-        # These two become rank 0's. Arrays travel as its weights lie, so between like devices nothing is copied.
-        self.seed = model.seed
-        self.layouts: dict[str, Layout] = {
-            name: state.engine.locations[weight].layout for name, weight in state.network.weights.items()
-        }
-        self._described: tuple[object, Facts] = None, {}  # the updater's settings as last seen, and their facts
+        self._described: tuple[list[object], Facts] = [], {}  # the updaters' settings as last seen, and their facts
+
+    def start(self, trainer: Trainer, seed: int) -> int:
+        """Gives rank 0's seed. Gradients will travel as its weights lie, so between like devices nothing is copied."""
+        self.trainer = trainer
+        seed, trainer.layouts = self.gather("the start of `fit`", (seed, trainer.layouts))[0]
+        return seed
 
     def gather(self, meeting: str, content: Any = None) -> list[Any]:
         """Ctrl-C is taken only here, where the other ranks can be told."""
@@ -72,26 +68,24 @@ class Team:
     def begin(self) -> None:
         """Call it once nothing more can be refused on this rank."""
         self.gather("the first epoch")
-        self.has_begun, self.model._group = True, self.group
+        self.has_begun, self.subject._group = True, self.group
         self.follow_rank_zero()
 
     def stops(self) -> bool:
         """What one rank asks for, all do."""
-        stops = any(self.gather("a chance to stop", self.model.stop_training))
-        self.model.stop_training |= stops
+        stops = any(self.gather("a chance to stop", self.subject.stop_training))
+        self.subject.stop_training |= stops
         return stops
 
     # Steps
 
-    def task(self, objective: Objective, batch: int) -> TrainShard:
-        step = self.runtime.training_task(objective)
-        layouts = tuple(self.layouts[name] for name in self.runtime.state.trainable)
-        return TrainShard(objective, step.updater, step.revision, Shard(self.group, batch), layouts)
+    def task(self, batch: int) -> Task:
+        return self.trainer.training_task()._replace(shard=Shard(self.group, batch))
 
     @contextmanager
-    def burst(self, turns: int, batch: Facts | None = None) -> Iterator[int]:
-        """For running a plan that is ready. Each rank's clock suggests its own `turns`, and this gives the least."""
-        own = turns, self._changeable() | (batch or {})
+    def agreeing(self, steps: int, batch: Facts | None = None) -> Iterator[int]:
+        """For running a plan that is ready. Each rank's clock suggests its own `steps`, and this gives the least."""
+        own = steps, self._changeable() | (batch or {})
         offers, facts = zip(*self.gather("a training step", own), strict=True)
         likeness.require_alike(facts)
         with self.group._or_abort():
@@ -99,23 +93,20 @@ class Team:
 
     def _changeable(self) -> Facts:
         """What a callback might change on one rank alone."""
-        state, updater = self.runtime.state, self.runtime.updater
-        if updater.settings is not self._described[0]:
-            self._described = updater.settings, likeness.of_settings(self.runtime)
-        return self._described[1] | {"the number of updates so far": state.steps}
+        updaters = self.trainer.updaters
+        settings = [updater.settings for updater in updaters]
+        if list(map(id, settings)) != list(map(id, self._described[0])):
+            self._described = settings, likeness.of_settings(updaters)
+        counts = [updater.steps for updater in updaters]
+        return self._described[1] | {"the number of updates so far": counts[0] if len(counts) == 1 else counts}
 
-    def pooled(self, own: Statistics, first_step: int) -> Iterator[Statistics]:
-        """The results of a burst on all ranks, as far as its updates were made. If one was not, it then raises."""
-        try:
-            self.runtime.updater.check_health()
-            divergence = None
-        except DivergenceError as error:
-            divergence = str(error)
-        made = self.runtime.state.steps - first_step
-        reports = self.gather("the end of a training step", (own, made, divergence))
-        _, made, divergence = min(reports, key=lambda report: report[1])
+    def pooled(self, own: Chunk) -> Iterator[Statistics]:
+        """The results of a chunk on all ranks, as far as its steps were made. If one was not, it then raises."""
+        chunks: list[Chunk] = self.gather("the end of a training step", own)
+        _, made, divergence = min(chunks, key=lambda chunk: chunk.steps)
         if made:
-            yield _interleaved([report[0] for report in reports], Shard(self.group, int(own[SIZES][0])), made)
+            shard = Shard(self.group, int(own.statistics[SIZES][0]))
+            yield _interleaved([chunk.statistics for chunk in chunks], shard, made)
         if divergence:
             raise DivergenceError(divergence)
 
@@ -126,24 +117,24 @@ class Team:
 
         All ranks get the same gradients, but devices and thread counts round an update differently.
         """
-        model, runtime, state, group = self.model, self.runtime, self.runtime.state, self.group
-        own = Counters(model.seed, state.steps, model._epochs, runtime.updater.missed, sorted(runtime.updater.slots))
-        first: Counters = group._gather("the sharing of weights", own)[0]
+        subject, group, updaters = self.subject, self.group, self.trainer.updaters
+        own = Outline(subject._seed, subject._epochs, [(each.missed, sorted(each.slots)) for each in updaters])
+        first: Outline = group._gather("the sharing of weights", own)[0]
         group._files.fingerprints.clear()  # the next save may replace any of those files
         with group._or_abort():
-            if (own.missed, own.slots) != (first.missed, first.slots):
-                runtime.updater = Updater(state, runtime.updater.optimizer)
-                runtime.updater.missed = first.missed
-            model._seed, model._epochs = first.seed, first.epochs
-            state.engine.write(state.seed, np.asarray(first.seed))
-            state.engine.write(state.step, np.asarray(first.steps))
-            slots = [(name, runtime.updater.slot(name, slot, 0)) for name, slot in first.slots]
-            for name, variable in *state.network.weights.items(), *slots:
-                state.engine.edit(variable, self.layouts[name], group._broadcast)
+            subject._seed, subject._epochs, variables = first.seed, first.epochs, list(self.trainer.variables)
+            for updater, ours, (missed, slots) in zip(updaters, own.optimizers, first.optimizers, strict=True):
+                if ours != (missed, slots):
+                    updater.restart(updater.optimizer, missed)
+                variables += [updater.step, *updater.weights.values(), *(updater.slot(*key, 0) for key in slots)]
+            for variable in dict.fromkeys(variables):
+                array = variable.numpy()
+                group._broadcast(array.reshape(-1).view(np.uint8))
+                STORE.write(variable._ref, array)
 
 
 def _interleaved(by_rank: list[Statistics], shard: Shard, steps: int) -> Statistics:
-    """The first `steps` of a burst, with a batch for each shard, in the order of the rows."""
+    """The first `steps` of a chunk, with a batch for each shard, in the order of the rows."""
     if shard.is_whole:
         by_rank = by_rank[:1]
     ranks, turns, logs = range(len(by_rank)), len(by_rank[0][SIZES]), {}

@@ -1,0 +1,83 @@
+"""A model's side of `Model.fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nnjit.nn.network import row_of
+from nnjit.nn.objective import Statistics
+from nnjit.nn.updater import Updater
+from nnjit.runtime.call import location_of
+from nnjit.runtime.variables import Variable
+from nnjit.training import tasks
+from nnjit.training.accumulation import GradientSums, add_batch, update_from_sums
+from nnjit.training.examples import Checker
+from nnjit.training.parallel import likeness
+from nnjit.training.tasks import Task
+from nnjit.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from nnjit.training.model import Model
+
+
+class ModelTrainer(Trainer):
+    """`checker` knows the columns of this data, and becomes the model's once nothing more can be refused."""
+
+    subject: Model
+
+    def __init__(self, model: Model, checker: Checker, accumulate: int) -> None:
+        runtime, state = model._runtime, model._runtime.state
+        self.subject, self.runtime, self.checker, self.batches_per_update = model, runtime, checker, accumulate
+        self.objective = model._required_objective()
+        self.executor, self.entry, self.feeds = runtime.executor, state.entry, runtime.feeds
+        self.validation_batch = runtime.inference_batch
+        self.directions = self.validation_directions = self.objective.directions
+        self.logged_bytes = 2 * sum(row_of(output).nbytes for output in state.network.outputs)  # a metric's copies
+        self.layouts = tuple((name, location_of(weight).layout) for name, weight in state.weights.items())
+        self._sums = GradientSums(state) if accumulate > 1 else None
+
+    def begin(self) -> None:
+        self.subject._checker = self.checker
+
+    def training_task(self) -> Task:
+        if self._sums:
+            return self.runtime.training_task(add_batch, self._sums, self.layouts)
+        return self.runtime.training_task(tasks.train, self.layouts)
+
+    def validation_task(self) -> Task:
+        return self.runtime.task(tasks.evaluate)
+
+    def report(self, statistics: Statistics) -> dict[str, float]:
+        return self.objective.report(statistics)
+
+    def batch_losses(self, statistics: Statistics) -> np.ndarray:
+        return self.objective.batch_losses(statistics)
+
+    def end_steps(self, batches: int) -> None:
+        if self._sums:
+            state, sums = self.runtime.state, self._sums
+            key = sums, state.updater.revision()
+            self.executor.run(key, lambda: self.executor.trace(lambda: update_from_sums(state, sums), []), [])
+
+    @property
+    def steps(self) -> int:
+        return self.runtime.state.steps
+
+    @property
+    def updaters(self) -> Sequence[Updater]:
+        return [self.runtime.state.updater]
+
+    @property
+    def variables(self) -> Sequence[Variable]:
+        return [self.runtime.state.key]
+
+    def facts(self) -> likeness.Facts:
+        return likeness.of_model(self.runtime.state) | {"`accumulate`": self.batches_per_update}
+
+    def close(self) -> None:
+        """The plans over the sums would keep those alive."""
+        if self._sums:
+            self.runtime.forget()
