@@ -88,8 +88,8 @@ except ModuleNotFoundError as error:
     assert line.endswith("run `pip install scikit-learn`.")
 
 
-def test_no_arguments(monkeypatch):
-    monkeypatch.setattr("nnjit.compiler.place.Placer._best_device", lambda self: "cpu")  # the emulator is too slow
+@pytest.mark.usefixtures("true_estimates")
+def test_no_arguments():
     assert NetClassifier().fit(X, Y).score(X, Y) > 0.85
     x, y = load_diabetes(return_X_y=True)  # the targets are near 150
     assert NetRegressor().fit(x, y).score(x, y) > 0.45
