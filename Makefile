@@ -7,6 +7,11 @@ RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest -n 2 --dist worksteal
 NOTEBOOKS := PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python notebooks/run.py
 CORE := --ignore tests/card --ignore tests/hosts --ignore tests/integrations --ignore tests/packaging --ignore tests/peers
+# What leans most on Numba and the CUDA packages, and enough of the rest to train and save a model.
+OLDEST_TESTS ?= $(addprefix tests/, gpu_rig cpu cuda/test_kernels.py cuda/test_kernels_scalar.py cuda/test_linking.py \
+	control/test_foreign.py control/test_semantics.py extending/test_kernels.py inference/test_predictor.py \
+	inference/test_users_process.py robustness/test_concurrency.py robustness/test_numba_traps.py saving \
+	scalar/test_kernels.py training/test_devices.py training/test_fit.py test_check.py test_importing.py)
 
 .PHONY: demo test test-all test-random test-oldest test-integrations test-packaging test-peers test-card test-arm test-windows
 .PHONY: lint docs notebooks refresh-notebooks accuracy bench bench-neighbours card test-gpu
@@ -27,9 +32,10 @@ test-random: $(VENV)/.test
 	NNJIT_TEST_SEED=$$seed $(PYTEST) --hypothesis-seed=$$seed --timeout=3000 -m "not full" $(CORE) $(ARGS); \
 	status=$$?; echo "$$repeat"; exit $$status
 
-# The same tests as `test`, on the oldest packages that are supported. They need Python 3.11 or 3.12.
+# A cross-section of `test`, on the oldest packages that are supported. They need Python 3.11 or 3.12.
+# OLDEST_TESTS=tests runs all of `test`.
 test-oldest: $(OLDEST)/.test
-	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not full" $(CORE)
+	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not full" $(CORE) $(OLDEST_TESTS)
 
 test-integrations: $(addprefix $(VENV)/., test integrations mpi onnx sklearn)
 	$(PYTEST) tests/integrations
