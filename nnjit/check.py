@@ -17,8 +17,9 @@ from nnjit.backends.registry import CHAINS
 from nnjit.compiler import gradients, new_engine
 from nnjit.compiler.place import Location
 from nnjit.compiler.settings import usable_cores
+from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Spec, Ref, constant
+from nnjit.graph import Commit, Graph, Spec, Ref, constant
 from nnjit.ops.elementwise import update
 from nnjit.testing import assert_close, check_op
 from nnjit.testing.entries import Entry
@@ -117,10 +118,10 @@ def _descended(device: str) -> np.ndarray:
     random, engine = np.random.default_rng(0), new_engine(device, Settings(threads=2))
     x, weight = (Ref(name, Spec(shape, "float32")) for name, shape in (("x", (5, 4)), ("weight", (3, 4))))
     for variable in x, weight:
-        engine.create(variable, Location(device, (0, 1)), random.standard_normal(variable.spec.shape, np.float32))
+        STORE.create(variable, Location(device, (0, 1)), random.standard_normal(variable.spec.shape, np.float32))
     weights = weight()
     y = ops.tanh(ops.linear(x(), weights))
     [gradient] = gradients([y], [constant(random.standard_normal(y.shape), y.dtype)], [weights])
     step = update(lambda gradient, weight: weight - 0.02 * gradient, [], [gradient, weights], name="descent")
-    engine.plan(Graph([], [], [step])).repeat(REPLAYS)
-    return engine.read(weight)
+    engine.plan(Graph([], [], [Commit(weight)(step.output).node])).repeat(REPLAYS)
+    return STORE.read(weight)

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import os
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -96,3 +97,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> DataError:
 def listed(names: Iterable[object], most: int = 12) -> str:
     texts = [repr(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def checked_path(path: Any) -> str | os.PathLike[str]:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"`path` must be a str or a Path, but got a {type(path).__name__}.")
+    return path

@@ -19,8 +19,8 @@ from nnjit.nn.network import Network
 FLOAT32_ONLY = {"AveragePool", "Conv"}  # in ONNX Runtime, of the operators that float64 is written with
 
 
-def export(path: str | os.PathLike[str], network: Network, weights: Mapping[str, np.ndarray], inference: Mode) -> None:
-    graph = _in_mode(network, inference)
+def export(path: str | os.PathLike[str], network: Network, weights: Mapping[str, np.ndarray]) -> None:
+    graph = _for_inference(network)
     if lines := dict.fromkeys(obstacles(graph)):
         raise FormatError("\n- ".join([f"The model cannot be exported to {os.fspath(path)}, because of:", *lines]))
     body = model_body(graph, weights)
@@ -30,12 +30,12 @@ def export(path: str | os.PathLike[str], network: Network, weights: Mapping[str,
     file.write(path, body)
 
 
-def _in_mode(network: Network, mode: Mode) -> Graph:
+def _for_inference(network: Network) -> Graph:
     """The net as written. `Network.apply` would move ReLU away from the convolution that a runtime joins it to."""
     inputs = [placeholder(value.spec) for value in network.graph.inputs]
     with tracing() as trace:
-        new = expanded(network.graph, inputs, mode)
-    return Graph(inputs, (new[value] for value in network.outputs), trace.effects)
+        outputs = expanded(network.graph, inputs, Mode())
+    return Graph(inputs, outputs[: network.output_count], trace.effects)
 
 
 def _name(tensors: Sequence[Tensor], name: str, are_listed: bool) -> None:

@@ -17,11 +17,12 @@ from nnjit.compiler.fold_norms import fold_batch_norms, independent_of_inputs
 from nnjit.compiler.lookups import lookups
 from nnjit.compiler.memory import Arena
 from nnjit.compiler.plan import Plan
-from nnjit.compiler.storage import Storage
+from nnjit.compiler.store import Storage, Store
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Node, Spec, Value, Ref, placeholder
+from nnjit.graph import Graph, Node, Value, Ref, placeholder
 from nnjit.graph.graph import remade
 from nnjit.graph.trace import tracing
+from nnjit.nn.expansion import with_batch
 from nnjit.nn.modal import Mode
 from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
@@ -33,9 +34,8 @@ def inference_graph(network: Network) -> Graph:
     """The net's outputs, over a symbolic batch and with no layer tied to a device."""
     network = network.without_pins(network.pins)
     inputs = [placeholder(value.spec) for value in network.graph.inputs]
-    unread = Ref("counter", Spec((), np.int64))  # only training draws masks
     with tracing() as trace:
-        outputs = network.apply(inputs, Mode(False, unread, unread)).outputs
+        outputs = network.apply(inputs, Mode())[: network.output_count]
     return Graph(inputs, outputs, trace.effects)
 
 
@@ -60,20 +60,20 @@ class Frozen:
 
     def __init__(self, graph: Graph, weights: Mapping[str, np.ndarray]) -> None:
         self.graph, sources = _with_settled_weights(fold_batch_norms(graph))
-        self._engine = engine = NativeEngine("cpu", Settings(threads=1))
-        placed, arena = engine.place(self.graph.with_batch(1)), Arena()
+        self._engine = engine = NativeEngine("cpu", Settings(threads=1), Store())
+        placed, arena = engine.place(with_batch(self.graph, 1)), Arena()
         offsets = {variable: arena.take(variable.spec.nbytes) for variable in sources}
         self.memory = open_device().allocate(arena.size)
         for node in placed.nodes:
             if isinstance(node.op, Ref):
-                engine.locations[node.op] = engine.best_location(node.output, placed)
-                engine.storage[node.op] = Storage(open_device(), self.memory, offsets[node.op])
+                storage = Storage(open_device(), self.memory, offsets[node.op])
+                engine.store.bind(node.op, engine.best_location(node.output, placed), storage)
         for variable, contents in zip(sources, evaluated(list(sources.values()), weights), strict=True):
-            engine.write(variable, contents)
+            engine.store.write(variable, contents)
 
     def plan(self, rows: int) -> tuple[Plan, list[IndexRange]]:
         """Its outputs are the net's and then each lookup's indices, all flat so that they lie in row-major order."""
-        graph = self.graph.with_batch(rows)
+        graph = with_batch(self.graph, rows)
         ranges = [own for _, own in lookups(graph)]
         results = [*graph.outputs, *(own.indices for own in ranges)]
         plan = self._engine.plan(Graph(graph.inputs, [ops.reshape(value, -1) for value in results], graph.effects))

@@ -123,6 +123,13 @@ class Objective:
         assert total is not None
         return total, statistics
 
+    def total(self, statistics: Mapping[Any, np.ndarray]) -> float:
+        """The loss of a single batch."""
+        total = 0.0
+        for head in self.heads:
+            total += head.weight * statistics[head.loss_key].item()
+        return total
+
     def batch_losses(self, statistics: Statistics) -> np.ndarray:
         losses = sum((head.weight * statistics[head.loss_key].astype(np.float64) for head in self.heads), np.zeros(1))
         return losses[statistics[BEGINS_STEP] == 1] if BEGINS_STEP in statistics else losses

@@ -34,7 +34,7 @@ def check_description(description: str) -> None:
         elif part.get("type") == "formula":
             require_within(FORMULA_TERMS, max(len(part["terms"]), part["arity"]), "terms in a formula")
     require_within(NODES, nodes, "nodes")
-    require_within(THREADS, parts["threads"] or 0, "threads")
+    require_within(THREADS, parts.get("threads") or 0, "threads")
 
 
 def check_arrays(nodes: Iterable[Node]) -> None:

@@ -13,6 +13,7 @@ from nnjit.backends.layouts import natural
 from nnjit.compiler import new_engine
 from nnjit.compiler.place import Location
 from nnjit.compiler.plan import Plan
+from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Node, Spec, Value, Ref, placeholder
 from nnjit.graph.trace import tracing
@@ -80,7 +81,7 @@ def run(case: Case, device: str, **settings: Any) -> list[np.ndarray]:
         spec = Spec(array.shape, array.dtype)
         if position in overwritten:
             variable = Ref(str(position), spec)
-            engine.create(variable, Location(device, natural(array.ndim)), array)
+            STORE.create(variable, Location(device, natural(array.ndim)), array)
             values.append(variable())
         else:
             values.append(placeholder(spec))

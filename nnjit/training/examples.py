@@ -13,6 +13,7 @@ from nnjit.compiler.lookups import lookups
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value
 from nnjit.graph.graph import ancestors
+from nnjit.graph.spec import Shape
 from nnjit.nn.demands import WEIGHT, Wanted, convertible
 from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 from nnjit.nn.network import Network, row_of
@@ -66,7 +67,7 @@ class Checker:
         for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
             column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
             _check_names(column, fitted)
-            _check_sample_shape(column)
+            check_sample_shape(own_name, column.array.shape, sample.shape)
             check_rows(column, columns[0] if columns else column)
             column.check(convertible(sample, column.array.dtype).demand)
             columns.append(column)
@@ -203,19 +204,18 @@ def _check_names(column: Column, fitted: Names | None) -> None:
         )
 
 
-def _check_sample_shape(column: Column) -> None:
-    shape, sample = column.array.shape, column.row.shape
+def check_sample_shape(name: str, shape: Shape, sample: Shape) -> None:
     if shape and (shape[1:] == sample or {shape[1:], sample} == {(), (1,)}):
         return
     hint = ""
     if shape == sample:
-        hint = f" For a single sample, pass `{column.name}[None]`."
+        hint = f" For a single sample, pass `{name}[None]`."
     elif len(sample) == 3 and shape[1:] == (*sample[1:], sample[0]):
-        hint = f" It looks like NHWC, and images here are NCHW: pass `{column.name}.transpose(0, 3, 1, 2)`."
+        hint = f" It looks like NHWC, and images here are NCHW: pass `{name}.transpose(0, 3, 1, 2)`."
     elif (1, *shape[1:]) == sample:
-        hint = f" To add the axis of channels, pass `{column.name}[:, None]`."
+        hint = f" To add the axis of channels, pass `{name}[:, None]`."
     expected = ", ".join(map(str, ("rows", *sample)))
-    raise ShapeError(f"`{column.name}` must have the shape ({expected}), but it has {shape}.{hint}")
+    raise ShapeError(f"`{name}` must have the shape ({expected}), but it has {shape}.{hint}")
 
 
 def check_rows(column: Column, first: Column) -> None:

@@ -4,50 +4,54 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from nnjit import saving
-from nnjit.backends import notice
 from nnjit.compiler.settings import checked_settings
+from nnjit.compiler.store import STORE
 from nnjit.distributed.group import Group
 from nnjit.errors import DataError, DeviceError
 from nnjit.extras import needed_for
-from nnjit.graph import BATCH
+from nnjit.graph import BATCH, scope
+from nnjit.graph.trace import TRACE
 from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.nn.init import initial_value
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
-from nnjit.options import as_paths, flag_or_level, unknown, whole_number
+from nnjit.nn.updater import Updater
+from nnjit.options import as_paths, checked_path, flag_or_level, unknown, whole_number
+from nnjit.runtime.call import current_call
+from nnjit.runtime.variables import Variable
 from nnjit.saving import Snapshot
-from nnjit.training import building, snapshots
+from nnjit.saving.file import checksum
+from nnjit.training import building, snapshots, tasks
 from nnjit.training.arrays import Names
-from nnjit.training.callbacks import as_callbacks
 from nnjit.training.display import reports
 from nnjit.training.display.profile import Profile, profiled
 from nnjit.training.examples import Checker
-from nnjit.training.fit import Fit
+from nnjit.training.fit_call import fit_call
 from nnjit.training.history import History
-from nnjit.training.parallel.fit import GroupFit
+from nnjit.training.model_trainer import ModelTrainer
+from nnjit.training.parallel import likeness
 from nnjit.training.parallel.saving import writing_once
-from nnjit.training.parallel.team import teaming
 from nnjit.training.runtime import Runtime
-from nnjit.training.shortcut import Shortcuts
+from nnjit.training.screens import Screens
 from nnjit.training.sources import Opener
-from nnjit.training.state import State
-from nnjit.training.tasks import Activate, Differentiate, InputGradient, PullBack
-from nnjit.training.updater import Updater
+from nnjit.training.state import State, layer_prefix
+from nnjit.training.traced_inputs import listed_inputs, traced_inputs
+from nnjit.training.trainer import Trainable
+from nnjit.training.weights import checked_weights, traced_gradients
 
 if TYPE_CHECKING:
     from nnjit.inference import Accumulator, Predictor
 
 
-class Model:
+class Model(Trainable):
     """A net, traced and placed, with its own weights.
 
     Args:
@@ -62,22 +66,12 @@ class Model:
         input_dtype: for inputs that are integers or booleans.
         precision: "full", or "tf32" or "bf16" for a GPU's tensor cores.
         threads: on the CPU. The default is every core that the process may use.
-        seed: decides the first weights, shuffling, the validation split and dropout.
+        seed: decides the first weights, shuffling, the validation split, dropout and the net's other random numbers.
 
     Attributes:
         history: that of the latest `fit`, even if it was interrupted.
         stop_training: a callback sets it to end `fit`.
     """
-
-    history: History | None = None
-    stop_training = False
-    _group: Group | None = None  # that has trained it, so that all its ranks hold this model
-    _changing: threading.RLock  # held by whatever changes the model, or must see it whole
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        model = super().__new__(cls)
-        model._changing, _models[id(model)] = threading.RLock(), model
-        return model
 
     def __init__(
         self,
@@ -98,28 +92,25 @@ class Model:
         with fork_delayed():  # the first model imports much
             network, initializers = building.traced(net, input_shape, input_dtype, dtype)
             objective, seed = Objective.of(network, loss, loss_weights, metrics), building.checked_seed(seed)
-            state = State(network, device, checked_settings(threads, precision), seed, trains=objective is not None)
-            runtime = Runtime(state, own_optimizer(optimizer))
-            for name, variable in network.weights.items():
-                runtime.state.write({name: initial_value(variable, initializers[name], seed)})
-        self._begin(runtime, objective, device, threads, seed, 0, ())
+            settings = checked_settings(threads, precision)
+            state = State(network, objective, own_optimizer(optimizer), device, settings, seed)
+            for name, ref in network.weights.items():
+                state.write({name: initial_value(ref, initializers[name], seed)})
+        self._begin(state, device, threads, seed, 0, ())
 
     def _begin(
-        self,
-        runtime: Runtime,
-        objective: Objective | None,
-        device: str,
-        threads: int | None,
-        seed: int,
-        epochs: int,
-        columns: Sequence[Names | None],
+        self, state: State, device: str, threads: int | None, seed: int, epochs: int, columns: Sequence[Names | None]
     ) -> None:
-        self._runtime, self._network, self._objective = runtime, runtime.state.network, objective
+        self._state, self._runtime, self._network, self._objective = state, Runtime(state), state.network, state.objective
         self._device, self._threads, self._seed, self._epochs = device, threads, seed, epochs
-        self._checker = Checker(self._network, objective, runtime.state.entry, tuple(columns))
-        self._inference = Activate(tuple(range(self._network.output_count)))
-        self._shortcuts = Shortcuts(runtime.state, self._inference)
-        self._is_fitting = False
+        self._checker = Checker(state.network, state.objective, state.entry, tuple(columns))
+        self._screens = Screens(self._checker)
+        for weight in state.weights.values():
+            weight._owner = weakref.ref(self)
+
+    @property
+    def _updater(self) -> Updater:
+        return self._state.updater
 
     @contextmanager
     def _all_at_once(self) -> Iterator[None]:
@@ -141,6 +132,7 @@ class Model:
         validation_split: float = 0.0,
         sample_weight: Any = None,
         class_weight: Any = None,
+        accumulate: int = 1,
         callbacks: Any = (),
         verbose: bool = True,
         group: Group | None = None,
@@ -155,41 +147,34 @@ class Model:
                 and with `shuffle=False` they are the last ones.
             sample_weight: a weight for each row, which makes the loss a weighted mean. Metrics are not weighted.
             class_weight: a weight for each class, as a list or a dict, for a cross-entropy. Validation ignores it.
+            accumulate: make one update from this many batches, and one from any that are left of an epoch.
             callbacks: from `nnjit.callbacks`, or functions of (epoch, logs).
             group: `nnjit.distributed.world()`, to share each batch among the ranks of an MPI job. Every rank makes
                 the same call with the same data, and all start from rank 0's weights.
         """
-        if not isinstance(group, Group | None):
-            raise DataError(f"`group` must be `nj.distributed.world()` or None, but got {group!r}.")
-        with self._changing, ExitStack() as stack:
-            team = stack.enter_context(teaming(group, self)) if group and group.size > 1 else None
-            epochs, batch_size = whole_number("epochs", epochs, least=0), whole_number("batch_size", batch_size)
-            shuffle = flag_or_level("shuffle", shuffle)
-            verbose = flag_or_level("verbose", verbose) and not (group and group.rank)
-            callbacks, objective = as_callbacks(callbacks), self._required_objective()
-            stack.enter_context(notice.allowed(verbose))
-            checker, seed = copy.copy(self._checker), team.seed if team else self._seed
-            opener = Opener(stack, self._runtime, checker, epochs, batch_size, seed if shuffle else None)
-            sources = opener.open(x, y, sample_weight, class_weight, validation_data, validation_split)
-            stack.callback(setattr, self, "_is_fitting", self._is_fitting)
-            self._is_fitting = True
-            if self._group and self._group.rank and not team:  # its checkpoints are its own, and wait for nobody
-                stack.callback(setattr, self, "_group", self._group)
-                self._group = None
-            parts = self, objective, checker, sources, callbacks
-            return (GroupFit(*parts, team) if team else Fit(*parts)).run(epochs, verbose)
+        with fit_call(self, epochs, batch_size, shuffle, callbacks, verbose, group) as call:
+            trainer = ModelTrainer(self, copy.copy(self._checker), whole_number("accumulate", accumulate))
+            call.stack.callback(trainer.close)
+            opener = Opener(call.stack, trainer, call.epochs, call.batch_size, call.start(trainer, self._seed))
+            return call.run(trainer, opener.open(x, y, sample_weight, class_weight, validation_data, validation_split))
 
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Make one update from this batch. Returns the loss before it."""
-        objective, examples = self._required_objective(), self._checker.labelled(x, y, sample_weight)
+        objective = self._required_objective()
         with self._changing:
-            return float(objective.batch_losses(self._runtime.train(objective, examples))[0])
+            runtime, is_plain = self._runtime, sample_weight is None and y is not None
+            if not (batch := is_plain and self._screens.find(x, y)):
+                examples = self._checker.labelled(x, y, sample_weight)
+                batch = runtime.kind_of(examples), [column.take(slice(None)) for column in examples.flat]
+                if is_plain:
+                    self._screens.learn(x, y, examples, batch[0])
+            return objective.total(runtime.run_arrays(runtime.training_task(tasks.train_for_losses), *batch))
 
     def loss_and_gradients(self, x: Any, y: Any, *, sample_weight: Any = None) -> tuple[float, dict[str, np.ndarray]]:
         """The loss that `train_step` would see, and the gradient of each weight that is not frozen."""
         objective, examples = self._required_objective(), self._checker.labelled(x, y, sample_weight)
-        results, gradients = self._runtime.gradients(Differentiate(objective, self._runtime.state.frozen), examples)
-        return float(objective.batch_losses(results)[0]), gradients
+        results, gradients = self._runtime.gradients(self._runtime.task(tasks.differentiate), examples)
+        return objective.total(results), gradients
 
     def backward(self, x: Any, output_gradient: Any, *, training: bool = True) -> tuple[Any, dict[str, np.ndarray]]:
         """The gradients of sum(output * output_gradient): for the input, and for each weight that is not frozen.
@@ -197,39 +182,69 @@ class Model:
         An input that holds no floats gets None.
         """
         examples = self._checker.output_gradients(x, output_gradient)
-        task = PullBack(flag_or_level("training", training), self._runtime.state.frozen)
+        task = self._runtime.task(tasks.backward, flag_or_level("training", training))
         results, gradients = self._runtime.gradients(task, examples)
-        by_input = [results.get(InputGradient(position)) for position in range(len(examples.inputs))]
+        by_input = [results.get(tasks.InputGradient(position)) for position in range(len(examples.inputs))]
         return by_input if self._network.lists_inputs else by_input[0], gradients
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
-        """Make one update. Batch norm also takes in the batch of the latest `backward` or `loss_and_gradients`."""
-        with self._changing:
-            self._runtime.apply_gradients(gradients)
+        """Make one update. Batch norm also takes in the batch of the latest `backward` or `loss_and_gradients`.
+
+        In an `nj.function` it takes traced gradients, such as those of `nj.gradients(loss, model.weights)`.
+        """
+        if TRACE.get() is None:
+            with self._changing:
+                return self._runtime.apply_gradients(gradients)
+        current_call("`apply_gradients`").use(self)
+        self._updater.require_trainable()
+        self._updater.apply_gradients(traced_gradients(self._state.weights, self._updater.trainable, gradients))
+
+    def minimize(self, loss: Any) -> None:
+        """In an `nj.function`: one update of the unfrozen weights by the model's optimizer, down the gradient of `loss`.
+
+        Other models and variables are constants to it.
+        """
+        current_call("`minimize`").use(self)
+        self._updater.minimize(loss)
 
     @property
     def optimizer(self) -> Optimizer:
         """The model's own. A change to it counts from the next step; assigning another starts that one afresh."""
-        return self._runtime.updater.optimizer
+        return self._updater.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | str) -> None:
         with self._all_at_once():
-            state = self._runtime.state
-            self._runtime.updater = Updater(state, own_optimizer(optimizer))
-            state.engine.write(state.step, np.asarray(0))
+            self._updater.restart(own_optimizer(optimizer))
+            STORE.write(self._state.step._ref, 0)
+            self._runtime.forget()
 
     def freeze(self, *paths: str) -> None:
         """Keep these layers, and all inside them, as they are. With no paths, the whole net."""
         with self._all_at_once():
-            self._runtime.updater.freeze(self._runtime.state.frozen | self._network.weights_within(paths or [""]))
+            self._runtime.freeze(self._updater.frozen | self._network.weights_within(paths or [""]))
 
     def unfreeze(self, *paths: str) -> None:
         """Undo `freeze` for these layers. With no paths, for the whole net."""
         with self._all_at_once():
-            self._runtime.updater.freeze(self._runtime.state.frozen - self._network.weights_within(paths or [""]))
+            self._runtime.freeze(self._updater.frozen - self._network.weights_within(paths or [""]))
 
     # Inference
+
+    def __call__(self, *inputs: Any, training: bool = False) -> Any:
+        """In an `nj.function`, the net on its live weights. Outside, `predict`.
+
+        With `training`, each traced call draws new dropout masks, and moves the batch norms' statistics.
+        """
+        network, training = self._network, flag_or_level("training", training)
+        given = listed_inputs(network, inputs)
+        if TRACE.get() is None:
+            return self.predict(given if network.lists_inputs else given[0], training=training)
+        prefix = layer_prefix(current_call("A model").use(self))
+        with scope(device=None if self._device == "reference" else self._device):
+            outputs = self._state.apply(traced_inputs(network, given), training, prefix)[: network.output_count]
+        self._state.advance_key(training)
+        return outputs if network.lists_outputs else outputs[0]
 
     def predict(self, x: Any, *, batch_size: int | None = None, training: bool = False) -> Any:
         """The net's output as a new array, or a list of them.
@@ -237,16 +252,18 @@ class Model:
         With `training`, the rows are one batch whatever `batch_size` is, and dropout draws the masks that the next
         `backward` will.
         """
+        runtime = self._runtime
         is_plain = (training is False or not flag_or_level("training", training)) and batch_size is None
-        if is_plain and (quick := self._shortcuts.predict(x)):
-            return quick if self._network.lists_outputs else quick[0]
-        examples, task = self._checker.inputs(x), self._inference
-        size = None if batch_size is None else whole_number("batch_size", batch_size)
-        if training:
-            task, size = Activate(task.positions, True, self._runtime.state.frozen), examples.rows
-        outputs = self._runtime.activate(task, examples, size)
-        if is_plain and examples.rows <= self._runtime.inference_batch:
-            self._shortcuts.learn(x, examples)
+        if is_plain and (batch := self._screens.find(x)) and len(batch[1][0]) <= runtime.inference_batch:
+            outputs = runtime.run_arrays(runtime.inference, *batch)
+        else:
+            examples = self._checker.inputs(x)
+            size = None if batch_size is None else whole_number("batch_size", batch_size)
+            if training:
+                outputs = runtime.run(runtime.task(tasks.rehearse), examples)
+            else:
+                outputs = runtime.run_by_rows(runtime.inference, examples, size)
+            self._screens.learn(x, None, examples, runtime.kind_of(examples))
         return list(outputs.values()) if self._network.lists_outputs else outputs[0]
 
     def activations(self, x: Any, paths: Iterable[str] | None = None) -> dict[str, Any]:
@@ -258,15 +275,15 @@ class Model:
             raise unknown("layer", name, uses)
         positions = tuple(position for name in names for position in uses[name].outputs)
         by_rows = all(self._network.graph.outputs[position].shape[:1] == (BATCH,) for position in positions)
-        examples = self._checker.inputs(x)
-        arrays = self._runtime.activate(Activate(positions), examples, None if by_rows else examples.rows)
+        task, examples = self._runtime.task(tasks.infer, positions), self._checker.inputs(x)
+        arrays = self._runtime.run_by_rows(task, examples, None if by_rows else examples.rows)
         found = {name: [arrays[position] for position in uses[name].outputs] for name in names}
         return {name: each[0] if len(each) == 1 else each for name, each in found.items()}
 
     def evaluate(self, x: Any, y: Any, *, sample_weight: Any = None) -> dict[str, float]:
         """The loss and the metrics over all the rows."""
         objective = self._required_objective()
-        return objective.report(self._runtime.score(objective, self._checker.labelled(x, y, sample_weight)))
+        return objective.report(self._runtime.evaluate(self._checker.labelled(x, y, sample_weight)))
 
     def predictor(self) -> Predictor:
         """A snapshot on the CPU that `@njit` code can call, one sample at a time."""
@@ -286,25 +303,32 @@ class Model:
 
     # Weights, devices and files
 
+    @property
+    def weights(self) -> dict[str, Variable]:
+        """The live weights and running statistics, as `state_dict` has them. A tied one is under its first name."""
+        return dict(self._state.weights)
+
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the weights and running statistics, under PyTorch's names and in its layouts."""
         with self._changing:
-            weights = self._runtime.state.read()
+            weights = self._state.read()
         return weights | {alias: weights[first].copy() for alias, first in self._network.aliases.items()}
 
     def load_state_dict(self, d: Mapping[str, Any], *, skip: Iterable[str] = ()) -> None:
         """Replace every weight, apart from those of the layers in `skip`. After an error, none has changed."""
         with self._all_at_once():
-            self._runtime.state.write(self._runtime.state.checked_weights(d, skip))
+            self._state.write(checked_weights(self._network, d, skip))
+            self._runtime.new_buffers = {}
 
     def to(self, device: str) -> Self:
         """Move the weights and the optimizer's state. A named device wins over those that layers name."""
         with self._all_at_once():
             if self._is_fitting:
                 raise DeviceError("A model cannot move while `fit` is running.")
-            optimizer = self.optimizer
+            optimizer, weights = self.optimizer, self.weights
             self._restore(snapshots.bound_for(self._snapshot(), device), device)
-            self._runtime.updater.optimizer = optimizer
+            self._state.take_over(weights)
+            self._updater.optimizer = optimizer
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -312,7 +336,7 @@ class Model:
 
         After a `fit` with a group, rank 0 writes it and the other ranks wait for that.
         """
-        with writing_once(self, _checked_path(path)) as is_writer:
+        with writing_once(self, checked_path(path)) as is_writer:
             if is_writer:
                 saving.write(path, self._snapshot())
 
@@ -321,25 +345,34 @@ class Model:
 
         After a `fit` with a group, the ranks act as they do in `save`.
         """
-        path = _checked_path(path)
+        path = checked_path(path)
         with fork_delayed(), needed_for("`export_onnx`", install="onnx"):
             from nnjit.exporting import export
         with writing_once(self, path) as is_writer:
             if is_writer:
-                with self._changing:
-                    state, weights = self._runtime.state, self._runtime.state.read()
-                export(path, self._network, weights, state.mode(training=False))
+                export(path, self._network, self._learnt())
+
+    def _checkpoint(self, path: str | os.PathLike[str]) -> None:
+        self.save(path)
+
+    def _learnt(self) -> dict[Any, np.ndarray]:
+        with self._changing:
+            return self._state.read()
+
+    def _return_to(self, learnt: dict[Any, np.ndarray]) -> None:
+        self.load_state_dict(learnt)
+
+    def _fingerprint(self) -> object:
+        return checksum("", self._state.read()), likeness.of_settings([self._updater]), self._state.steps, self._epochs
 
     def _snapshot(self) -> Snapshot:
         with self._changing:
-            return snapshots.take(self._runtime, self._checker, self._threads, self._seed, self._epochs)
+            return snapshots.take(self._state, self._checker, self._threads, self._seed, self._epochs)
 
     @delays_fork
     def _restore(self, snapshot: Snapshot, device: str) -> Self:
-        runtime = snapshots.revive(snapshot, device)
-        self._begin(
-            runtime, snapshot.objective, device, snapshot.threads, snapshot.seed, snapshot.epochs, snapshot.columns
-        )
+        state = snapshots.revive(snapshot, device)
+        self._begin(state, device, snapshot.threads, snapshot.seed, snapshot.epochs, snapshot.columns)
         return self
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -361,63 +394,42 @@ class Model:
     @property
     def placement(self) -> dict[str, str]:
         """The device of each layer, by its path."""
-        return self._runtime.state.placement
+        return self._state.placement
 
     def summary(self) -> str:
         """The layers, with their shapes, parameters and devices."""
-        return reports.summary(self._runtime.state)
+        return reports.summary(self._state)
 
     def explain(self, *, batch_size: int = 32) -> str:
         """The kernels of a step and those passed over, its fusions, transfers and memory, and what "auto" estimates."""
         with self._changing:
-            return reports.explain(self._runtime, self._objective, whole_number("batch_size", batch_size))
+            return reports.explain(self._runtime, whole_number("batch_size", batch_size))
 
     def draw(self) -> Any:
         """A Matplotlib figure of the layers and what flows between them, coloured by device."""
         with self._changing, fork_delayed():
-            return reports.drawing(self._runtime.state)
+            return reports.drawing(self._state)
 
     def profile(self, x: Any, y: Any = None) -> Profile:
         """The time of each kernel in a training step on this batch, or without `y` in inference. It changes nothing."""
         twin = copy.deepcopy(self)
+        runtime = twin._runtime
         if y is None:
-            return profiled(twin._runtime.state, twin._inference, twin._checker.inputs(x))
-        task = twin._runtime.training_task(self._required_objective())
-        return profiled(twin._runtime.state, task, twin._checker.labelled(x, y))
+            return profiled(runtime, runtime.inference, twin._checker.inputs(x))
+        self._required_objective()
+        return profiled(runtime, runtime.training_task(tasks.train), twin._checker.labelled(x, y))
 
     def __repr__(self) -> str:
         count = sum(self._network.weights[name].spec.size for name in self._network.parameters)
         return f"<Model with {count:,} parameters on {' and '.join(sorted(set(self.placement.values())))}>"
 
     def _repr_html_(self) -> str:
-        return reports.overview(repr(self).strip("<>"), self._runtime, self._objective, self._epochs)
+        return reports.overview(repr(self).strip("<>"), self._state, self._epochs)
 
     def _required_objective(self) -> Objective:
         if self._objective is None:
             raise DataError('This model has no loss. Give `nj.Model` one, such as `loss="mse"`.')
         return self._objective
-
-
-def _checked_path(path: Any) -> str | os.PathLike[str]:
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"`path` must be a str or a Path, but got a {type(path).__name__}.")
-    return path
-
-
-_models: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
-
-
-def _free_after_fork() -> None:
-    """A thread that was using a model does not exist in the child, and would never let go."""
-    for model in list(_models.values()):
-        if model._changing.acquire(blocking=False):
-            model._changing.release()
-        else:
-            model._changing, model._is_fitting = threading.RLock(), False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_after_fork)
 
 
 def load(
@@ -430,7 +442,7 @@ def load(
         functions: what a file cannot hold: lifted and foreign functions, your own ops' classes and your metrics.
             They are matched by name; pass a dict to give other names.
     """
-    snapshot = saving.read(_checked_path(path), saving.by_name(functions))
+    snapshot = saving.read(checked_path(path), saving.by_name(functions))
     snapshot = snapshots.bound_for(snapshot, device)
     with saving.blamed_on(os.fspath(path)):  # some faults show only once the batch size is bound
         return Model.__new__(Model)._restore(snapshot, device)

@@ -45,7 +45,7 @@ class Runtime:
         engine, self.state = state.engine, state
         self.executor = Executor(lambda traced: engine, partial(_divergence, state.step), 0, state.home)
         self.feeds = Pool(MOST_FEEDS)
-        self.inference = Task(tasks.infer, state, (tuple(range(state.network.output_count)),))
+        self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
         self.new_buffers: dict[str, np.ndarray] = {}
         self._kinds: dict[Examples[Form], BatchKind] = {}
         room = ACTIVATION_BYTES["cuda" if state.entry.startswith("cuda") else "cpu"]
@@ -60,6 +60,10 @@ class Runtime:
         updater.require_trainable()
         self.new_buffers = {}
         return Task(function, self.state, options, updater.revision())
+
+    def freeze(self, frozen: frozenset[str]) -> None:
+        self.state.updater.freeze(frozen)
+        self.inference = self.task(tasks.infer, *self.inference.options)
 
     def forget(self) -> None:
         """Drop every plan."""

@@ -159,5 +159,10 @@ class State:
             self.weights[name] = variable
 
 
+def layer_prefix(position: int) -> str:
+    """What the names of a model's layers begin with in a function, where it is at `position` among the owners."""
+    return f"model{position}."
+
+
 def _sum(stride: Any, key: Any) -> list[Any]:
     return [key + stride]

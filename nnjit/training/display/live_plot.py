@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nnjit import notebook
 from nnjit.errors import DataError
@@ -19,9 +18,7 @@ from nnjit.options import listed, non_negative
 from nnjit.training.callbacks import Callback
 from nnjit.training.display.curves import curves
 from nnjit.training.display.figures import needs_matplotlib
-
-if TYPE_CHECKING:
-    from nnjit.training.model import Model
+from nnjit.training.trainer import Trainable
 
 TRAINING_PER_DRAWING = 10  # seconds of the one for each second of the other, at the least
 
@@ -40,7 +37,7 @@ class LivePlot(Callback):
         self.path, self.interval = None if path is None else Path(path), non_negative("interval", interval)
 
     @delays_fork
-    def _attach(self, model: Model, directions: Mapping[str, bool | None]) -> None:
+    def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
         with needs_matplotlib():
             from matplotlib import pyplot  # now, or the first drawing would seem slow, and put off the second
         formats = [f".{name}" for name in pyplot.Figure().canvas.get_supported_filetypes()]

@@ -17,8 +17,7 @@ from nnjit.training.columns import Column
 from nnjit.training.display.figures import new_figure
 from nnjit.training.display.tables import Report, Table
 from nnjit.training.examples import Examples
-from nnjit.training.plans import task_graph
-from nnjit.training.state import State
+from nnjit.training.runtime import Runtime
 from nnjit.training.tasks import Task
 
 SECONDS, FEWEST_STEPS, MOST_STEPS = 0.5, 5, 1000
@@ -53,8 +52,8 @@ class Profile(Report):
         return figure
 
 
-def profiled(state: State, task: Task, examples: Examples[Column]) -> Profile:
-    plan = state.engine.plan(task_graph(state, task, examples.map(lambda column: column.form), examples.rows)[0])
+def profiled(runtime: Runtime, task: Task, examples: Examples[Column]) -> Profile:
+    plan = runtime.executor.plan(runtime.trace(task, runtime.kind_of(examples).forms, examples.rows))
     if not isinstance(plan, Plan):
         raise DeviceError("The device 'reference' has no kernels to profile.")
     plan(*(column.take(slice(None)) for column in examples.flat))

@@ -13,7 +13,6 @@ from nnjit.compiler.place import Placer
 from nnjit.graph import Graph, Ref
 from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
-from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer
 from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import End, Enter, Jump
@@ -23,10 +22,9 @@ from nnjit.training.display.drawing.diagram import diagram_of
 from nnjit.training.display.figures import needs_matplotlib
 from nnjit.training.display.tables import Notes, Report, Table, in_bytes
 from nnjit.training.examples import Examples
-from nnjit.training.plans import task_graph
 from nnjit.training.runtime import Runtime
 from nnjit.training.state import USUAL_BATCH, State
-from nnjit.training.tasks import Activate, Task, Train
+from nnjit.training.tasks import Task, train
 
 
 def summary(state: State) -> Report:
@@ -38,11 +36,11 @@ def summary(state: State) -> Report:
     for use in network.uses:
         if not use.is_container:
             own = by_layer[use.path]
-            count = f"{sum(map(sizes.__getitem__, own)):,}" + " frozen" * bool(own and state.frozen.issuperset(own))
+            count = f"{sum(map(sizes.__getitem__, own)):,}" + " frozen" * bool(own and state.updater.frozen.issuperset(own))
             shapes = ", ".join(str(network.graph.outputs[position].shape) for position in use.outputs)
             shown = "" if not own else count if use.name == use.path else "shared"
             rows.append((use.name, use.description, shapes, shown, placement.get(use.path, "")))
-    total, trainable = sum(sizes.values()), sum(sizes[name] for name in state.trainable)
+    total, trainable = sum(sizes.values()), sum(sizes[name] for name in state.updater.trainable)
     nbytes = sum(variable.spec.nbytes for variable in network.weights.values())
     return Report(
         Table(("Path", "Layer", "Output", "Parameters", "Device"), rows, numeric=[3]),
@@ -50,9 +48,9 @@ def summary(state: State) -> Report:
     )
 
 
-def overview(title: str, runtime: Runtime, objective: Objective | None, epochs: int) -> str:
+def overview(title: str, state: State, epochs: int) -> str:
     """HTML: what a model takes, gives and trains with, and its summary folded away."""
-    network, optimizer = runtime.state.network, runtime.updater.optimizer
+    network, objective, optimizer = state.network, state.objective, state.updater.optimizer
     ends = (", ".join(str(value.spec) for value in values) for values in (network.graph.inputs, network.outputs))
     lines = [" → ".join(ends)]
     if objective:
@@ -62,7 +60,7 @@ def overview(title: str, runtime: Runtime, objective: Objective | None, epochs: 
         lines += [f"Optimizer: {_name_of(optimizer)}, lr={optimizer.lr!r}. Epochs so far: {epochs:,}."]
     return (
         f"<p><b>{html.escape(title)}</b><br>{'<br>'.join(map(html.escape, lines))}</p>"
-        f"<details><summary>Layers</summary>{summary(runtime.state)._repr_html_()}</details>"
+        f"<details><summary>Layers</summary>{summary(state)._repr_html_()}</details>"
     )
 
 
@@ -77,27 +75,25 @@ def drawing(state: State) -> Any:
     return painted(diagram_of(state))
 
 
-def usual_step(runtime: Runtime, objective: Objective | None) -> tuple[Task, Examples[Form]]:
+def usual_step(runtime: Runtime) -> tuple[Task, Examples[Form]]:
     """A training step with the usual kind of targets, or inference if there can be none."""
-    network = runtime.state.network
+    network, objective, updater = runtime.state.network, runtime.state.objective, runtime.state.updater
     inputs, heads = tuple(map(row_of, network.graph.inputs)), objective.heads if objective else ()
     targets = tuple(
         head.loss._usual_target(row_of(output)) for head, output in zip(heads, network.outputs, strict=False)
     )
-    task: Task = Activate(tuple(range(network.output_count)))
-    rows = Examples(inputs)
-    if objective and runtime.state.trainable and all(targets):
-        task = Train(objective, runtime.updater, runtime.updater.revision())
+    task, rows = runtime.inference, Examples(inputs)
+    if objective and updater.trainable and all(targets):
+        task = Task(train, runtime.state)
         rows = Examples(inputs, targets, (None,) * len(targets))  # type: ignore[arg-type]
     return task, rows.map(lambda row: Form(row, row, None))
 
 
-def explain(runtime: Runtime, objective: Objective | None, batch_size: int) -> Report:
-    task, forms = usual_step(runtime, objective)
-    what = f"{'A training step' if isinstance(task, Train) else 'Inference'} for a batch of {batch_size}"
-    state = runtime.state
-    graph, _ = task_graph(state, task, forms, batch_size)
-    return explain_graph(state.engine, graph, what, state.forward_graph(batch_size), state.trains)
+def explain(runtime: Runtime, batch_size: int) -> Report:
+    task, forms = usual_step(runtime)
+    what = f"{'A training step' if task.function is train else 'Inference'} for a batch of {batch_size}"
+    state, graph = runtime.state, runtime.trace(task, forms, batch_size).graph
+    return explain_graph(state.engine, graph, what, state.forward_graph(batch_size), state.objective is not None)
 
 
 def explain_graph(
@@ -126,7 +122,7 @@ def explain_graph(
 
     kept, working = Counter[str](), plan_memory(graph).arena_sizes
     for variable in {node.op for node in graph.nodes if isinstance(node.op, Ref)}:
-        kept[engine.locations[variable].device] += variable.spec.nbytes
+        kept[engine.store.locations[variable].device] += variable.spec.nbytes
     fusions, transfers = (sum(isinstance(node.op, kind) for node in graph.nodes) for kind in (Fused, Transfer))
     kernels = sum(steps[node].choice.kernel is not None for node in graph.nodes)
     devices = sorted({*kept, *working})
