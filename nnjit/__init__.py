@@ -49,7 +49,8 @@ from nnjit.nn.layers import (
     Tanh,
 )
 from nnjit.nn.module import Module, Sequential
-from nnjit.programs import cond, foreign, function, grad, lift, scan, while_loop
+from nnjit.programs import cond, fit, foreign, function, grad, gradients, lift, scan, value_and_grad, while_loop
+from nnjit.runtime.variables import Variable
 from nnjit.training.history import History
 from nnjit.training.model import Model, load
 
@@ -98,14 +99,17 @@ __all__ = [
     "Swish",
     "Tanh",
     "TraceError",
+    "Variable",
     "activation",
     "callbacks",
     "cond",
     "datasets",
     "distributed",
+    "fit",
     "foreign",
     "function",
     "grad",
+    "gradients",
     "init",
     "kernels",
     "lift",
@@ -119,6 +123,7 @@ __all__ = [
     "scan",
     "schedules",
     "testing",
+    "value_and_grad",
     "vjp",
     "while_loop",
 ]

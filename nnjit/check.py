@@ -19,7 +19,7 @@ from nnjit.compiler.place import Location
 from nnjit.compiler.settings import usable_cores
 from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError
-from nnjit.graph import Commit, Graph, Spec, Ref, constant
+from nnjit.graph import Commit, Graph, Ref, Spec, constant
 from nnjit.ops.elementwise import update
 from nnjit.testing import assert_close, check_op
 from nnjit.testing.entries import Entry

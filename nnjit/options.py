@@ -3,8 +3,8 @@
 import difflib
 import inspect
 import math
-import os
 import numbers
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 
-from nnjit.graph import Commit, Constant, Graph, Input, Value, Ref
+from nnjit.graph import Commit, Constant, Graph, Input, Ref, Value
 from nnjit.ops.control import Control
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
-from nnjit.graph import Constant, Graph, Node, Value, Ref
+from nnjit.graph import Constant, Graph, Node, Ref, Value
 from nnjit.ops.jumps import End, Enter
 from nnjit.ops.plumbing import Relayout, Transfer
 

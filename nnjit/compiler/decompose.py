@@ -6,7 +6,7 @@ from nnjit.backends.device import Device, Settings
 from nnjit.backends.registry import choose, needs_kernel
 from nnjit.compiler.blocks import viewed
 from nnjit.errors import TraceError
-from nnjit.graph import Graph, Input, Node, Op, Value, Ref, placeholder, scope
+from nnjit.graph import Graph, Input, Node, Op, Ref, Value, placeholder, scope
 from nnjit.graph.sketch import Sketch
 from nnjit.graph.sources import BatchRange
 from nnjit.graph.trace import tracing

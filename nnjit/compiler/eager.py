@@ -10,8 +10,8 @@ import numpy as np
 from nnjit.backends.registry import CHAINS
 from nnjit.compiler.autodiff import gradients
 from nnjit.compiler.engine import new_engine
-from nnjit.compiler.settings import checked_settings
 from nnjit.compiler.pool import Pool
+from nnjit.compiler.settings import checked_settings
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, constant, placeholder
 from nnjit.graph.sketch import Sketch

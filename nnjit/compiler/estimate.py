@@ -14,7 +14,7 @@ from nnjit.backends.device import Device, Settings, Work
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler.cost import work_of
 from nnjit.compiler.decompose import decomposition, runs_decomposed
-from nnjit.graph import Constant, Graph, Input, Node, Value, Ref
+from nnjit.graph import Constant, Graph, Input, Node, Ref, Value
 from nnjit.ops.control import NO_LIMIT, Control, Loop
 
 TRANSFER_SECONDS, BUS_BYTES_PER_SECOND = 25e-6, 8e9  # a transfer goes through Python, and waits for the GPU

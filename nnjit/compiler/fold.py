@@ -12,7 +12,13 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(node: Node, inputs: list[Value]) -> list[Value] | None:
         known = [source.array for value in inputs if isinstance(source := value.node.op, Constant)]
-        if not inputs or len(known) < len(inputs) or len(node.outputs) > 1 or node.op.on_host or node.output in overwritten:
+        if (
+            not inputs
+            or len(known) < len(inputs)
+            or len(node.outputs) > 1
+            or node.op.on_host
+            or node.output in overwritten
+        ):
             return None
         host_memory.require(8 * node.output.spec.size + node.output.spec.nbytes, "A constant")
         with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnjit import ops
-from nnjit.graph import Constant, Graph, Node, Value, Ref
+from nnjit.graph import Constant, Graph, Node, Ref, Value
 from nnjit.ops.control import Control
 from nnjit.ops.conv import Conv2d
 from nnjit.ops.dense import Linear

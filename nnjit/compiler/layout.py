@@ -10,7 +10,7 @@ from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
 from nnjit.compiler.blocks import Copies, hoisted_order, loops
 from nnjit.compiler.place import Location
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Layout, Node, Value, Ref
+from nnjit.graph import Graph, Layout, Node, Ref, Value
 from nnjit.graph.trace import tracing
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.jumps import Slot

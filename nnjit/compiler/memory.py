@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnjit.backends.device import ALIGNMENT
 from nnjit.compiler.blocks import outlive_loops
-from nnjit.graph import Constant, Graph, Node, Value, Ref
+from nnjit.graph import Constant, Graph, Node, Ref, Value
 from nnjit.ops.collective import AllReduce
 
 

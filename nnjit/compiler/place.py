@@ -13,7 +13,7 @@ from nnjit.compiler.decompose import decomposition, has_decomposition, inline, r
 from nnjit.compiler.estimate import Estimate
 from nnjit.compiler.flatten import flatten
 from nnjit.errors import DeviceError
-from nnjit.graph import Constant, Graph, Layout, Node, Scope, Value, Ref
+from nnjit.graph import Constant, Graph, Layout, Node, Ref, Scope, Value
 from nnjit.ops.control import Control
 from nnjit.ops.host import Chain, HostCall
 from nnjit.ops.plumbing import Transfer

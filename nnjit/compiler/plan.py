@@ -20,7 +20,7 @@ from nnjit.compiler.layout import Step
 from nnjit.compiler.memory import MemoryPlan
 from nnjit.compiler.store import Storage
 from nnjit.compiler.workspace import Workspace
-from nnjit.graph import Constant, Graph, Layout, Node, Value, Ref
+from nnjit.graph import Constant, Graph, Layout, Node, Ref, Value
 from nnjit.interruptions import ctrl_c_delayed
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.elementwise import Update

@@ -7,6 +7,7 @@ from nnjit.exporting.rules import rule
 from nnjit.graph import Batched, Spec
 from nnjit.graph.sources import BatchRange
 from nnjit.ops import index, random, reduce, shape, slices
+from nnjit.ops.stop_gradient import StopGradient
 
 REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
 BEFORE_THE_FIRST = np.iinfo(np.int64).min  # where a slice that runs backwards ends: -1 would mean the last
@@ -15,6 +16,11 @@ BEFORE_THE_FIRST = np.iinfo(np.int64).min  # where a slice that runs backwards e
 @rule(BatchRange)
 def _(builder: Builder, op: BatchRange) -> Tensor:
     return builder.add("Range", 0, builder.length(Batched(op.multiple)), 1)
+
+
+@rule(StopGradient)
+def _(builder: Builder, op: StopGradient, x: Tensor) -> Tensor:
+    return x
 
 
 @rule(shape.Reshape)

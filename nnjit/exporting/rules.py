@@ -7,9 +7,10 @@ import numpy as np
 
 from nnjit.compiler.decompose import decomposition, has_decomposition
 from nnjit.exporting.builder import Body, Builder, Tensor
-from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Value, Ref, scope
+from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Ref, Value, scope
 from nnjit.ops import conv, dense, host, index, pool, slices, sparse
 from nnjit.ops.control import Cond, Loop
+from nnjit.ops.grad import Grad
 
 Rule: TypeAlias = Callable[..., Any]
 """`rule(builder, op, *inputs)` gives a tensor, or a list of them for an op with several outputs.
@@ -27,6 +28,7 @@ REFUSALS: dict[type[Op], str] = {
     host.HostCall: OPAQUE,
     **dict.fromkeys(
         (
+            Grad,
             conv.Conv2dInputGradient,
             conv.Conv2dWeightGradient,
             dense.LinearInputGradient,

@@ -86,7 +86,9 @@ def frame_for(user: object) -> Frame:
     trace = TRACE.get()
     if trace is None:
         raise TraceError(
-            at_users_line(f"{user} computes only inside an `nj.function`. Outside, a variable's `numpy()` is its array.")
+            at_users_line(
+                f"{user} computes only inside an `nj.function`. Outside, a variable's `numpy()` is its array."
+            )
         )
     if trace.frame is None:
         raise TraceError(

@@ -19,7 +19,7 @@ from nnjit.compiler.memory import Arena
 from nnjit.compiler.plan import Plan
 from nnjit.compiler.store import Storage, Store
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Node, Value, Ref, placeholder
+from nnjit.graph import Graph, Node, Ref, Value, placeholder
 from nnjit.graph.graph import remade
 from nnjit.graph.trace import tracing
 from nnjit.nn.expansion import with_batch

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nnjit.compiler.simplify import pool_before_relu
-from nnjit.graph import Graph, Node, Scope, Spec, Value, Ref
+from nnjit.graph import Graph, Node, Ref, Scope, Spec, Value
 from nnjit.graph.graph import remade
 from nnjit.graph.node import detached
 from nnjit.nn.expansion import expanded

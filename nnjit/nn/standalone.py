@@ -23,6 +23,7 @@ class OptimizerState(Exclusive):
     def __init__(self, optimizer: Optimizer, variables: dict[str, Variable]) -> None:
         step = Variable._new("step", COUNTER, next(iter(variables.values())))
         self._updater = Updater(optimizer, variables, list(variables), step)
+        self._counters, self._restore_optimizer = [step], self._updater.restore
 
 
 def minimize(optimizer: Optimizer, states: list[OptimizerState], loss: Any, variables: Any) -> None:

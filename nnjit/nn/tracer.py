@@ -13,7 +13,7 @@ import numpy as np
 
 from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, ShapeError, TraceError
-from nnjit.graph import BATCH, Graph, Spec, Value, Ref, placeholder, scope
+from nnjit.graph import BATCH, Graph, Ref, Spec, Value, placeholder, scope
 from nnjit.graph.node import detached
 from nnjit.graph.spec import Shape
 from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
@@ -76,7 +76,9 @@ class Tracer:
         finally:
             TRACER.reset(token)
         is_listed = isinstance(returned, tuple | list)
-        return Graph(inputs, _checked_outputs(net, list(returned) if is_listed else [returned]), trace.effects), is_listed
+        return Graph(
+            inputs, _checked_outputs(net, list(returned) if is_listed else [returned]), trace.effects
+        ), is_listed
 
     def call(self, module: Module, method: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """A layer that is made inside `forward` has no path, and counts as part of its maker."""

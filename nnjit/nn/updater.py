@@ -86,16 +86,13 @@ class Updater(Exclusive):
 
     def restore(
         self,
-        optimizer: Optimizer,
-        steps: int,
         frozen: Iterable[str],
         missed: Mapping[str, int],
         slots: Mapping[tuple[str, str], np.ndarray],
     ) -> None:
         """Take up a state that was saved."""
-        self.restart(optimizer, missed)
+        self.restart(self.optimizer, missed)
         self.frozen = frozenset(frozen)
-        STORE.write(self.step._ref, steps)
         for key, array in slots.items():
             self.slot(*key, array)
 
@@ -119,7 +116,7 @@ class Updater(Exclusive):
     def slot(self, name: str, slot: str, start: Any) -> Variable:
         if (name, slot) not in self.slots:
             weight = self.weights[name]
-            self.slots[name, slot] = Variable._new(f"{name}/{slot}", weight.spec, weight, start)
+            self.slots.setdefault((name, slot), Variable._new(f"{name}/{slot}", weight.spec, weight, start))
         return self.slots[name, slot]
 
     def revision(self) -> int:
@@ -207,11 +204,13 @@ class Updater(Exclusive):
             buffers = call.unsettled(self.weights.values())
             length = squared_norm({self.weights[name]: gradient for name, gradient in gradients.items()}, buffers)
             rates = [self._rate(group) for group in groups]
-            call.require(elementwise(partial(_are_finite, len(rates)), length, *rates, *losses, name="check"), self.step)
+            call.require(
+                elementwise(partial(_are_finite, len(rates)), length, *rates, *losses, name="check"), self.step
+            )
             for group, rate in zip(groups, rates, strict=True):
                 with scope(device=device_of(self.weights[group.names[0]])):
                     scalars = [rate, self.step - group.missed if group.missed is not None else self.step, length]
-                    arrays = [[gradients[name], *self._changing(name, group.optimizer)] for name in group.names]
+                    arrays = [[gradients[name], *self._with_slots(name, group.optimizer)] for name in group.names]
                     name = repr(group.optimizer).partition("(")[0]
                     call.overwrite(partial(_rule, group.optimizer), scalars, *arrays, name=name)
             call.settle(buffers)
@@ -221,7 +220,7 @@ class Updater(Exclusive):
         like = [self.weights[name]._ref for name, slot in wanted if (name, slot) not in self.slots]
         host_memory.require(host_bytes((ref, STORE.locations[ref]) for ref in like), "The optimizer's state")
 
-    def _changing(self, name: str, optimizer: Optimizer) -> list[Variable]:
+    def _with_slots(self, name: str, optimizer: Optimizer) -> list[Variable]:
         return [self.weights[name], *(self.slot(name, slot, start) for slot, start in optimizer._slots().items())]
 
     def _rate(self, group: Group) -> Value:

@@ -32,7 +32,9 @@ MOST_INTEGERS = 2**32  # of 53 random bits, none is then more likely than anothe
 def folded(seed: Value, *parts: Value) -> Value:
     """Another seed for each value of `parts`."""
     for part in parts:
-        seed = elementwise(lambda seed, stride, part: seed * stride + part, seed, constant(SEED_STRIDE), part, name="seed")
+        seed = elementwise(
+            lambda seed, stride, part: seed * stride + part, seed, constant(SEED_STRIDE), part, name="seed"
+        )
     return seed
 
 

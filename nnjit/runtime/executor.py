@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from nnjit.runtime.plan_cache import PlanCache, Prepared
 from nnjit.runtime.variables import Variable
 
 COUNTER = Spec((), "int64")
+
+_placing = threading.RLock()  # two functions may meet a new variable at once
 
 
 class Traced(NamedTuple):
@@ -78,9 +81,14 @@ class Executor(Exclusive):
 
     def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
         with detached():
-            engine = self.engine_for(traced)
+            return self.placing_engine(traced).plan(traced.graph, workspace)
+
+    def placing_engine(self, traced: Traced) -> Engine:
+        """The engine for a trace, once each of its variables has a device."""
+        engine = self.engine_for(traced)
+        with detached(), fork_delayed(), _placing:
             _place_variables(traced, engine)
-            return engine.plan(traced.graph, workspace)
+        return engine
 
     def run(
         self,

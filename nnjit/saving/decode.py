@@ -104,7 +104,12 @@ class Decoder:
             if any((len(graph.inputs), len(graph.outputs)) != (2, 1) for graph in fields["traces"]):
                 raise FormatError("a loss does not map a prediction and a target to one value")
         if saved_name(cls) and issubclass(cls, TRUSTING):
-            if _field_types(cls).get("function") is not Graph and issubclass(cls, Op) and "function" in fields and not isinstance(fields["function"], Opaque):
+            if (
+                _field_types(cls).get("function") is not Graph
+                and issubclass(cls, Op)
+                and "function" in fields
+                and not isinstance(fields["function"], Opaque)
+            ):
                 raise MissingFunction(
                     f"`functions` has {fields['function']!r}; pass what `nj.lift` or `nj.foreign` made of it."
                 )

@@ -24,7 +24,10 @@ LENGTH_BYTES = 8  # a file starts with the length of its header
 PARSED_BYTES = 32  # the most that a byte of JSON becomes
 
 Kind: TypeAlias = Literal["model", "state"]
-READERS = {"model": "a model; open it with `nj.load`", "state": "a function's state; give it to that function's `load_state`"}
+READERS = {
+    "model": "a model; open it with `nj.load`",
+    "state": "a function's state; give it to that function's `load_state`",
+}
 
 
 def checksum(description: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -47,11 +50,19 @@ def read(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Snapshot
 
 @delays_fork
 def write_contents(
-    path: str | os.PathLike[str], kind: Kind, description: str, arrays: Mapping[str, np.ndarray], nodes: Iterable[Node] = ()
+    path: str | os.PathLike[str],
+    kind: Kind,
+    description: str,
+    arrays: Mapping[str, np.ndarray],
+    nodes: Iterable[Node] = (),
 ) -> None:
     from safetensors.numpy import save
 
-    metadata = {"nnjit.format": str(FORMAT), f"nnjit.{kind}": description, "nnjit.sha256": checksum(description, arrays)}
+    metadata = {
+        "nnjit.format": str(FORMAT),
+        f"nnjit.{kind}": description,
+        "nnjit.sha256": checksum(description, arrays),
+    }
     host_memory.require(2 * sum(array.nbytes for array in arrays.values()), f"Saving this {kind}")
     content = save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
     try:  # a file that could not be loaded must not replace one that can

@@ -78,7 +78,7 @@ def unpack(description: str, arrays: Mapping[str, np.ndarray], functions: Mappin
 
 
 @contextmanager
-def blamed_on(source: str) -> Iterator[None]:
+def blamed_on(source: str, content: str = "a valid model") -> Iterator[None]:
     """Whatever goes wrong in making sense of a description is the fault of its source."""
     try:
         yield
@@ -88,7 +88,7 @@ def blamed_on(source: str) -> Iterator[None]:
         raise MissingFunction(f"{source}: {error}") from None
     except (NnjitError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         reason = str(error).rstrip(".") if isinstance(error, NnjitError) else repr(error)
-        raise FormatError(f"{source} does not describe a valid model: {reason}.") from error
+        raise FormatError(f"{source} does not describe {content}: {reason}.") from error
 
 
 def _net_faults(network: Network) -> dict[str, bool]:

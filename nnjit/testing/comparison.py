@@ -15,7 +15,7 @@ from nnjit.compiler.place import Location
 from nnjit.compiler.plan import Plan
 from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Node, Spec, Value, Ref, placeholder
+from nnjit.graph import Graph, Node, Ref, Spec, Value, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.testing.cancellation import term_sizes
 from nnjit.testing.maker import Case

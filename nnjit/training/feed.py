@@ -214,7 +214,9 @@ class Loop:
         if position in self.windows:
             in_order = constant(np.arange(self.capacity * len(rows)).reshape(self.capacity, len(rows)))
             return TakeBatch()(self.windows[position], in_order, self.step)
-        return feed.holdings.flat[position].form.adapt(TakeBatch()(feed.resident[position](), self.tables[rows], self.step))
+        return feed.holdings.flat[position].form.adapt(
+            TakeBatch()(feed.resident[position](), self.tables[rows], self.step)
+        )
 
     def run(self, columns: list[Column], batches: np.ndarray) -> Chunk:
         started, (steps, batch) = time.perf_counter(), batches.shape

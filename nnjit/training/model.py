@@ -101,7 +101,12 @@ class Model(Trainable):
     def _begin(
         self, state: State, device: str, threads: int | None, seed: int, epochs: int, columns: Sequence[Names | None]
     ) -> None:
-        self._state, self._runtime, self._network, self._objective = state, Runtime(state), state.network, state.objective
+        self._state, self._runtime, self._network, self._objective = (
+            state,
+            Runtime(state),
+            state.network,
+            state.objective,
+        )
         self._device, self._threads, self._seed, self._epochs = device, threads, seed, epochs
         self._checker = Checker(state.network, state.objective, state.entry, tuple(columns))
         self._screens = Screens(self._checker)
@@ -111,6 +116,15 @@ class Model(Trainable):
     @property
     def _updater(self) -> Updater:
         return self._state.updater
+
+    @property
+    def _counters(self) -> list[Variable]:
+        return [self._state.step, self._state.key]
+
+    def _restore_optimizer(self, frozen: Iterable[str], missed: Mapping[str, int], slots: Mapping[Any, Any]) -> None:
+        self._updater.restore(frozen, missed, slots)
+        self._runtime.freeze(self._updater.frozen)
+        self._runtime.forget()
 
     @contextmanager
     def _all_at_once(self) -> Iterator[None]:

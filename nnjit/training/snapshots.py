@@ -6,6 +6,7 @@ from typing import Any
 from nnjit import saving
 from nnjit.backends.devices import canonical, open_device
 from nnjit.compiler.settings import checked_settings
+from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError, FormatError
 from nnjit.nn.optim import own_optimizer
 from nnjit.saving import Snapshot
@@ -38,7 +39,8 @@ def revive(snapshot: Snapshot, device: str) -> State:
     settings, optimizer = checked_settings(snapshot.threads, snapshot.precision), own_optimizer(snapshot.optimizer)
     state = State(snapshot.network, snapshot.objective, optimizer, device, settings, snapshot.key)
     state.write(snapshot.weights)
-    state.updater.restore(optimizer, snapshot.step, snapshot.frozen, snapshot.missed, snapshot.slots)
+    STORE.write(state.step._ref, snapshot.step)
+    state.updater.restore(snapshot.frozen, snapshot.missed, snapshot.slots)
     return state
 
 

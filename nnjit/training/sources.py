@@ -67,7 +67,9 @@ class Rows:
         return completed(chunks)
 
     def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
-        return completed(self.feed.run(lambda batch: trainer.validation_task(), self.numbers(), trainer.validation_batch))
+        return completed(
+            self.feed.run(lambda batch: trainer.validation_task(), self.numbers(), trainer.validation_batch)
+        )
 
 
 class Batches:

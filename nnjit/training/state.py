@@ -130,8 +130,11 @@ class State:
         """The device of every layer that has work to do, containers and losses included."""
         kept = self.engine.placer.kept if isinstance(self.engine, NativeEngine) else None
         working = {node.scope.layer: node.device for node in reversed(self.placed.nodes) if needs_kernel(node)}
-        return dict.fromkeys((use.path for use in self.network.uses), self.home) | self.placement | working | dict(
-            kept.layers if kept else {}
+        return (
+            dict.fromkeys((use.path for use in self.network.uses), self.home)
+            | self.placement
+            | working
+            | dict(kept.layers if kept else {})
         )
 
     @property

@@ -33,7 +33,9 @@ def traced_inputs(network: Network, given: Sequence[Any]) -> list[Value]:
     values = list(map(_as_batch, given, map(row_of, network.graph.inputs), names))
     if len(rows := {value.shape[0] for value in values}) > 1 or 0 in rows:
         shapes = " and ".join(str(value.shape) for value in values)
-        raise ShapeError(at_users_line(f"A model needs as many rows in each input, and at least one, but got {shapes}."))
+        raise ShapeError(
+            at_users_line(f"A model needs as many rows in each input, and at least one, but got {shapes}.")
+        )
     return values
 
 

@@ -34,9 +34,7 @@ def checked_weights(network: Network, given: Mapping[str, Any], skip: Iterable[s
     missing = [name for name in network.weights if name not in present | skipped]
     if missing or unexpected:
         faults = [
-            f"{kind}: {listed(found)}."
-            for kind, found in (("Missing", missing), ("Unexpected", unexpected))
-            if found
+            f"{kind}: {listed(found)}." for kind, found in (("Missing", missing), ("Unexpected", unexpected)) if found
         ]
         raise DataError(f"The weights do not match the net. {' '.join(faults)} To leave layers out, pass `skip=`.")
 

@@ -10,7 +10,7 @@ from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler import gradients, new_engine
 from nnjit.compiler.place import Location
-from nnjit.graph import Graph, Spec, Ref, constant, placeholder, scope
+from nnjit.graph import Graph, Ref, Spec, constant, placeholder, scope
 from nnjit.ops.elementwise import update
 
 DTYPE = np.dtype("float32")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nnjit.compiler.effects import version_variables
 
 from nnjit.backends.device import ALIGNMENT
-from nnjit.compiler.effects import version_variables
 from nnjit.compiler.fold import fold_constants
 from nnjit.compiler.fuse import fuse_epilogues
 from nnjit.compiler.layout import lay_out

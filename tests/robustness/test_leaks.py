@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from nnjit.training.shortcut import MOST_ROWS
+
 from tests.gpu_rig import run_python
 from tests.nets import blobs, floats, mlp
 

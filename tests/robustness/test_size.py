@@ -11,7 +11,7 @@ from nnjit.backends import host_memory
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.compiler import new_engine
-from nnjit.graph import Graph, Spec, Ref, constant, placeholder
+from nnjit.graph import Graph, Ref, Spec, constant, placeholder
 from nnjit.ops.feed import TakeBatch
 from tests.gpu_rig import run_python
 from tests.nets import floats

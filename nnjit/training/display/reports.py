@@ -36,7 +36,9 @@ def summary(state: State) -> Report:
     for use in network.uses:
         if not use.is_container:
             own = by_layer[use.path]
-            count = f"{sum(map(sizes.__getitem__, own)):,}" + " frozen" * bool(own and state.updater.frozen.issuperset(own))
+            count = f"{sum(map(sizes.__getitem__, own)):,}" + " frozen" * bool(
+                own and state.updater.frozen.issuperset(own)
+            )
             shapes = ", ".join(str(network.graph.outputs[position].shape) for position in use.outputs)
             shown = "" if not own else count if use.name == use.path else "shared"
             rows.append((use.name, use.description, shapes, shown, placement.get(use.path, "")))

@@ -14,6 +14,7 @@ from nnjit.graph.trace import tracing
 from nnjit.nn.modal import Modal
 from nnjit.nn.network import LayerUse
 from nnjit.ops.control import Cond, Loop
+from nnjit.ops.grad import Grad
 from nnjit.ops.shape import Transpose
 from nnjit.training.state import State
 
@@ -175,8 +176,9 @@ class Walker:
         """Where the engine puts this node. A view stands in for an op that has no kernel of its own."""
         with tracing():
             inputs = [placeholder(value.spec) for value in node.inputs]
-            if isinstance(node.op, Modal | Cond | Loop):
-                outputs: Sequence[Value] = Node(Transpose(tuple(range(inputs[0].ndim))), inputs[:1], node.scope).outputs
+            if isinstance(node.op, Modal | Cond | Loop | Grad):
+                inputs = inputs[:1] or [placeholder(node.outputs[0].spec)]
+                outputs: Sequence[Value] = Node(Transpose(tuple(range(inputs[0].ndim))), inputs, node.scope).outputs
             else:
                 outputs = remade(node, inputs, lambda *_: None, node.scope)
         return self._engine.place(Graph(inputs, outputs).with_batch(2)).outputs[0].node.device
