@@ -29,7 +29,7 @@ from nnjit.compiler.store import STORE, Store
 from nnjit.compiler.workspace import Workspace
 from nnjit.errors import DeviceError
 from nnjit.graph import Commit, Graph, Node, Ref, Scope, Value
-from nnjit.interruptions import ctrl_c_delayed, delays_fork
+from nnjit.interruptions import ctrl_c_delayed, fork_delayed
 from nnjit.ops.host import Chain
 
 
@@ -39,8 +39,8 @@ class Runnable(Protocol):
     def __call__(self, *inputs: Array) -> list[np.ndarray]:
         """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""
 
-    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> None:
-        """As a call, but the outputs are copied to `targets`."""
+    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+        """As a call, but the outputs are copied to `targets`, which it gives back."""
 
     def repeat(self, times: int) -> None:
         """Run for the effects alone."""
@@ -93,11 +93,11 @@ class NativeEngine(Engine):
         graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)
         return graph, without_idle_assignments(steps)
 
-    @delays_fork
     def plan(self, graph: Graph, workspace: Workspace | None = None, reuse_memory: bool = True) -> Plan:
-        graph, steps = self.schedule(graph)
-        memory = plan_memory(graph, reuse_memory)
-        return Plan(graph, steps, memory, self.store.storage, self.settings, workspace or Workspace())
+        with fork_delayed():
+            graph, steps = self.schedule(graph)
+            memory = plan_memory(graph, reuse_memory)
+            return Plan(graph, steps, memory, self.store.storage, self.settings, workspace or Workspace())
 
 
 class ReferenceEngine(Engine):
@@ -136,9 +136,10 @@ class Interpreted:
                 self._store.write(ref, variables[ref])
         return outputs
 
-    def into(self, targets: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> None:
+    def into(self, targets: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         for target, output in zip(targets, self(*inputs), strict=True):
             target[...] = output
+        return list(targets)
 
     def repeat(self, times: int) -> None:
         for _ in range(times):

@@ -48,13 +48,14 @@ class Executable:
         self._run_on(inputs)
         return [device.read(array) for device, array in self._outputs]
 
-    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> None:
+    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
         self._run_on(inputs)
         for (device, output), target in zip(self._outputs, targets, strict=True):
             if isinstance(target, np.ndarray):
                 target[...] = output if isinstance(output, np.ndarray) else device.read(output)
             else:
                 device.write(target, output)
+        return list(targets)
 
     def _run_on(self, inputs: Sequence[Array]) -> None:
         for position, (device, target) in enumerate(self._inputs):

@@ -78,7 +78,7 @@ def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
         (limit, state, sequences, captured), owner = op.split(operands), f"a `{op.name}`"
         count = len(operands) - len(captured)
         body = replayed(op.body, count, captured, owner, is_conditional=bool(op.test))
-        test = op.test and replayed(op.test, count, captured, owner, is_conditional=True, is_read_only=True)
+        test = replayed(op.test, count, captured, owner, is_conditional=True, is_read_only=True) if op.test else None
         return add_loop(limit, state, sequences, body, test, op.rows, op.reverse)
     with tracing(str(node)) as trace:
         trace.is_read_only, parameters = True, list(map(placeholder, specs))

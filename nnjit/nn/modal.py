@@ -78,6 +78,7 @@ class Dropping(Modal, saved_as="op.dropout_layer"):
         if not (mode.training and self.p):
             return [x]
         assert mode.key is not None
+        assert mode.step is not None
         return [mode.drawing(Dropout(self.stream, self.p), traced[0])(x, folded(mode.key, *turns), mode.step)]
 
 

@@ -63,7 +63,8 @@ class Tracer:
 
     def new_key(self, shape: Shape) -> Key:
         first, *_ = itertools.islice(self.streams, STREAMS)
-        return Key(*ModelKey()(), first)
+        key, step = ModelKey()()
+        return Key(key, step, first)
 
     def run(self, net: Module, samples: Sequence[Spec]) -> tuple[Graph, bool]:
         """The graph of the net's own outputs, and whether it gave a list of them."""
@@ -76,9 +77,8 @@ class Tracer:
         finally:
             TRACER.reset(token)
         is_listed = isinstance(returned, tuple | list)
-        return Graph(
-            inputs, _checked_outputs(net, list(returned) if is_listed else [returned]), trace.effects
-        ), is_listed
+        outputs = _checked_outputs(net, list(returned) if is_listed else [returned])
+        return Graph(inputs, outputs, trace.effects), is_listed
 
     def call(self, module: Module, method: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """A layer that is made inside `forward` has no path, and counts as part of its maker."""

@@ -80,7 +80,7 @@ class Updater(Exclusive):
         self.slots: dict[tuple[str, str], Variable] = {}
         self._groups: list[Group] = []
         self._scalars: dict[Hashable, Variable] = {}
-        self._numbers: defaultdict[Hashable, int] = defaultdict(_revisions.__next__)
+        self._numbers: defaultdict[Any, int] = defaultdict(_revisions.__next__)
         self._number = -1
         self.settings: object = None
 
@@ -235,7 +235,7 @@ def _check_paths(names: Sequence[str], paths: Iterable[str]) -> None:
             raise DataError(f"`overrides` has {path!r}, but the variables are called {list(names)}.")
 
 
-def _structure(group: Group) -> Hashable:
+def _structure(group: Group) -> tuple[Any, ...]:
     """All that a plan has built in."""
     settings = vars(group.optimizer) | {"overrides": None} | ({} if callable(group.optimizer.lr) else {"lr": None})
     return group.names, group.missed is None, type(group.optimizer), *settings.values()

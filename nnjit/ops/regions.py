@@ -70,7 +70,7 @@ def add_loop(
     rows: int | None = None,
     reverse: bool = False,
 ) -> Sequence[Value]:
-    """The count of iterations, the last state and the stacks. The arguments and the regions' parameters are `Loop`'s."""
+    """The iteration count, the last state and the stacks. The arguments and the regions' parameters are `Loop`'s."""
     regions = [body, test] if test else [body]
     written, read = _variables(regions)
     sketches = []

@@ -11,7 +11,7 @@ from nnjit.ops.plumbing import Unchanged
 class StopGradient(Unchanged, saved_as="op.stop_gradient"):
     is_view = True
 
-    def gradient(self, node: Node, cotangent: Value) -> list[None]:
+    def gradient(self, node: Node, cotangent: Value) -> list[None]:  # type: ignore[override]
         return [None]
 
 

@@ -163,5 +163,5 @@ def _described(structure: Structure) -> tuple[Any, ...]:
 
 def _structure(described: tuple[Any, ...]) -> Structure:
     kind, keys, parts = described
-    container = namedtuple("Arguments", kind) if isinstance(kind, tuple) else CONTAINERS[kind]  # type: ignore[misc]
+    container = namedtuple("Arguments", kind) if isinstance(kind, tuple) else CONTAINERS[kind]
     return Structure(container, keys, tuple(map(_structure, parts)))

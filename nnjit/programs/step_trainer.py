@@ -205,7 +205,9 @@ def _logged(step: Callable[..., Any], batch: Examples[Value], name: str, names: 
     scalars = _scalars(step(*batch.inputs), name)
     if tuple(scalars) != names:
         raise TraceError(f"`{name}` must return the same names for every batch: {list(names)}, not {list(scalars)}.")
-    floats = {key: value if value.dtype.kind == "f" else cast(value, np.float64) for key, value in scalars.items()}
+    floats = {
+        key: value if value.dtype.kind == "f" else cast(value, np.dtype(np.float64)) for key, value in scalars.items()
+    }
     return {(key, 0): value.reshape(1) for key, value in floats.items()}
 
 

@@ -114,7 +114,7 @@ class Call(Frame):
                 Commit(variable._ref)(value)
 
     def _new_key(self, shape: Shape) -> Key:
-        """On a group, an array with a row for each of the shard's gets the numbers that one process would give those."""
+        """On a group, an array with a row for each of the shard's gets the numbers that one process would draw."""
         seed, part = self._seed.current(), None
         if (shard := self.shard) and shape[:1] == (len(shard.rows),):
             part = Part((shard.batch, *shape[1:]), (shard.rows.start, *[0] * len(shape[1:])))

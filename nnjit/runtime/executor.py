@@ -97,7 +97,7 @@ class Executor(Exclusive):
         inputs: Sequence[Array],
         targets: Sequence[Array] | None = None,
     ) -> Any:
-        """The function's result, or with `targets` nothing. `trace` is called only if there is no plan for `key`."""
+        """The function's result: new arrays, or `targets`. `trace` is called only if there is no plan for `key`."""
         idle = self._idle
         try:
             cache = idle.pop()
@@ -106,10 +106,10 @@ class Executor(Exclusive):
         try:
             plan, unflatten, writes, can_diverge = cache.plans.get(key) or self._prepare(cache, key, trace)
             if not writes:
-                return unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
+                return unflatten(plan(*inputs) if targets is None else plan.into(targets, inputs))
             with self._changing, fork_delayed():
                 self._begin(can_diverge)
-                result = unflatten(plan(*inputs)) if targets is None else plan.into(targets, inputs)
+                result = unflatten(plan(*inputs) if targets is None else plan.into(targets, inputs))
                 if can_diverge and self._has_diverged():
                     raise DivergenceError(self._divergence())
                 return result

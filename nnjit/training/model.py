@@ -208,13 +208,14 @@ class Model(Trainable):
         """
         if TRACE.get() is None:
             with self._changing:
-                return self._runtime.apply_gradients(gradients)
+                self._runtime.apply_gradients(gradients)
+            return
         current_call("`apply_gradients`").use(self)
         self._updater.require_trainable()
         self._updater.apply_gradients(traced_gradients(self._state.weights, self._updater.trainable, gradients))
 
     def minimize(self, loss: Any) -> None:
-        """In an `nj.function`: one update of the unfrozen weights by the model's optimizer, down the gradient of `loss`.
+        """In an `nj.function`: update the unfrozen weights by the model's optimizer, down the gradient of `loss`.
 
         Other models and variables are constants to it.
         """

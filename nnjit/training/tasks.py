@@ -36,7 +36,7 @@ class Task(NamedTuple):
     def rows_taken(self, columns: Examples[Any], batch: int) -> list[range]:
         """For each of `columns.flat`, the rows of a batch that it needs.
 
-        A shard needs all the rows' weights: a gradient is divided by their total before it joins those of other outputs.
+        A shard needs every row's weight: a gradient is divided by their total before it joins other outputs'.
         """
         own = [self.shard.rows if self.shard else range(batch)] * (len(columns.inputs) + len(columns.targets))
         return own + [range(batch)] * (len(columns.flat) - len(own))
@@ -119,7 +119,9 @@ def whole_batch_gradients(
     gradients = dict(zip(names, found, strict=True))
     if shard:
         keys = [head.loss_key for head in state.objective.heads]
-        gradients, (*losses, loss) = state.updater.summed(shard, gradients, [*map(statistics.get, keys), loss], layouts)
+        gradients, (*losses, loss) = state.updater.summed(
+            shard, gradients, [*map(statistics.__getitem__, keys), loss], layouts
+        )
         statistics.update(zip(keys, losses, strict=True))
     return loss, statistics, gradients
 

@@ -145,7 +145,7 @@ class CpuProgram(Program):
 
     def strip(self) -> None:
         """The launches are many small views. Only the memory behind them has to stay."""
-        self._kept_alive = {id(each): each for each in _owners(self._stages)}
+        self._kept_alive: dict[int, Any] = {id(each): each for each in _owners(self._stages)}
         self.nbytes += sum(each.nbytes for each in self._kept_alive.values() if _is_table(each))
         self._stages = []
 
