@@ -17,8 +17,8 @@ import numpy as np
 
 import nnjit as nj
 from benchmarks import options, race, report
-from nnjit import launcher
 from nnjit.distributed.group import Group
+from nnjit.support import launcher
 
 TRANSPORTS = {
     "Shared memory": {},

@@ -51,8 +51,11 @@ from nnjit.nn.layers import (
 from nnjit.nn.module import Module, Sequential
 from nnjit.programs import cond, fit, foreign, function, grad, gradients, lift, scan, value_and_grad, while_loop
 from nnjit.runtime.variables import Variable
+from nnjit.support.moved import keep_old_names
 from nnjit.training.history import History
 from nnjit.training.model import Model, load
+
+keep_old_names()
 
 __version__ = "0.1.0"
 

@@ -14,8 +14,8 @@ from nnjit.backends.cuda import stack
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
-from nnjit.compiler import gradients, new_engine
-from nnjit.compiler.place import Location
+from nnjit.compiler import new_engine
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.settings import usable_cores
 from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError
@@ -25,6 +25,7 @@ from nnjit.testing import assert_close, check_op
 from nnjit.testing.entries import Entry
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
+from nnjit.transforms.autodiff import gradients
 
 __all__ = ["main"]
 

@@ -18,7 +18,7 @@ from benchmarks.card.stages import STAGES, Run
 from benchmarks.card.tasks import sanitizer
 from benchmarks.card.tasks.probe import find_card
 from nnjit.compiler.settings import usable_cores
-from nnjit.files import write_atomically
+from nnjit.support.files import write_atomically
 
 MINUTES, CORE_MINUTES = 8, 48  # the default limit is the longer of these
 MARGIN_SECONDS = 10  # for starting, and for ending the last processes. It takes at most a tenth of the limit.

@@ -16,7 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from nnjit.backends import notice
-from nnjit.files import write_atomically
+from nnjit.support.files import write_atomically
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 

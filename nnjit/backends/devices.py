@@ -5,11 +5,11 @@ import importlib
 import re
 import warnings
 
-from nnjit import launcher
 from nnjit.backends import cuda
 from nnjit.backends.device import Device
 from nnjit.errors import DeviceError
-from nnjit.interruptions import delays_fork
+from nnjit.support import launcher
+from nnjit.support.interruptions import delays_fork
 
 
 def canonical(name: object, also: tuple[str, ...] = ()) -> str:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeAlias
 
-from nnjit import notebook
+from nnjit.display import notebook
 
 Notice: TypeAlias = Callable[[], AbstractContextManager[None]]
 """Gives a context to compile one kernel in."""

@@ -5,7 +5,7 @@ import math
 from nnjit.backends.device import Work
 from nnjit.backends.registry import unfused
 from nnjit.graph import Node
-from nnjit.ops import conv, dense, index, product, slices, sparse
+from nnjit.ops import conv, dense, index, matrix_product, slices, sparse
 
 
 def work_of(node: Node) -> Work:
@@ -23,7 +23,7 @@ def flops(node: Node) -> int:
             output, weight, _ = values
         case dense.LinearWeightGradient() | conv.Conv2dWeightGradient():
             output, _, weight = values
-        case product.Matmul():
+        case matrix_product.Matmul():
             rows_depth_columns = math.isqrt(math.prod(math.prod(value.shape[-2:]) for value in values))
             return 2 * rows_depth_columns * math.prod(values[2].shape[:-2])
         case _:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.registry import CHAINS
-from nnjit.compiler.autodiff import gradients
 from nnjit.compiler.engine import new_engine
 from nnjit.compiler.pool import Pool
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, constant, placeholder
-from nnjit.graph.sketch import Sketch
+from nnjit.graph.closure import Closure
 from nnjit.graph.trace import tracing
 from nnjit.ops.dispatch import Eager, as_array
 from nnjit.ops.sampling import key_of
+from nnjit.transforms.autodiff import gradients
 
 KEPT_BYTES = 4 * 2**20  # of a graph's values. A larger plan is not kept: it would hold much memory to save little.
 
@@ -52,7 +52,7 @@ def vjp(
         with tracing() as trace:
             upstreams = [placeholder(value.spec) for value in graph.outputs]
             shares = gradients(graph.outputs, upstreams, floats)
-        backward = Sketch([*graph.inputs, *impure, *upstreams], shares, trace.effects, lambda node: True).closed()
+        backward = Closure([*graph.inputs, *impure, *upstreams], shares, trace.effects, lambda node: True).closed()
         given = [array.astype(output.dtype) for array, output in zip(given, outputs, strict=True)]
         results = dict(zip(floats, engine.plan(backward)(*arrays, *kept, *given), strict=True))
         return tuple(results.get(value) for value in graph.inputs)

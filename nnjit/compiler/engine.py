@@ -14,23 +14,23 @@ from nnjit.backends.device import Array, Settings
 from nnjit.backends.devices import canonical
 from nnjit.backends.layouts import natural
 from nnjit.backends.reference import interpret
-from nnjit.compiler.cse import eliminate_common_subexpressions
-from nnjit.compiler.flatten import flatten
-from nnjit.compiler.fold import fold_constants
-from nnjit.compiler.fuse import fuse_epilogues
-from nnjit.compiler.in_place import lower_commits, with_copies
-from nnjit.compiler.layout import Step, lay_out, preferred_location
 from nnjit.compiler.memory import plan_memory
-from nnjit.compiler.merge import merge_elementwise
-from nnjit.compiler.place import Location, Placer, insert_transfers
+from nnjit.compiler.passes.cse import eliminate_common_subexpressions
+from nnjit.compiler.passes.flatten import flatten
+from nnjit.compiler.passes.fold import fold_constants
+from nnjit.compiler.passes.fuse import fuse_epilogues
+from nnjit.compiler.passes.in_place import lower_commits, with_copies
+from nnjit.compiler.passes.layout import Lowering, lay_out, preferred_location
+from nnjit.compiler.passes.merge import merge_elementwise
+from nnjit.compiler.passes.place import Location, Placer, insert_transfers
+from nnjit.compiler.passes.simplify import sum_before_unpooling
 from nnjit.compiler.plan import Plan, without_idle_assignments
-from nnjit.compiler.simplify import sum_before_unpooling
 from nnjit.compiler.store import STORE, Store
 from nnjit.compiler.workspace import Workspace
 from nnjit.errors import DeviceError
 from nnjit.graph import Commit, Graph, Node, Ref, Scope, Value
-from nnjit.interruptions import ctrl_c_delayed, fork_delayed
 from nnjit.ops.host import Chain
+from nnjit.support.interruptions import ctrl_c_delayed, fork_delayed
 
 
 class Runnable(Protocol):
@@ -82,7 +82,7 @@ class NativeEngine(Engine):
     def best_location(self, variable: Value, placed: Graph) -> Location:
         return preferred_location(variable, placed, self.settings)
 
-    def schedule(self, graph: Graph) -> tuple[Graph, dict[Node, Step]]:
+    def schedule(self, graph: Graph) -> tuple[Graph, dict[Node, Lowering]]:
         """Every pass that maps a graph to a graph."""
         locations = self.store.locations
         if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):

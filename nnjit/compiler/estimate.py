@@ -13,9 +13,9 @@ from typing import NamedTuple
 from nnjit.backends.device import Device, Settings, Work
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler.cost import work_of
-from nnjit.compiler.decompose import decomposition, runs_decomposed
 from nnjit.graph import Constant, Graph, Input, Node, Ref, Value
 from nnjit.ops.control import NO_LIMIT, Control, Loop
+from nnjit.transforms.decompose import decomposition, runs_decomposed
 
 TRANSFER_SECONDS, BUS_BYTES_PER_SECOND = 25e-6, 8e9  # a transfer goes through Python, and waits for the GPU
 UNKNOWN_TURNS = 16  # what a loop is taken to run, if only its test ends it
@@ -61,7 +61,7 @@ class Estimate:
         self._leaders = leaders(graph)
         self._transfers = defaultdict[tuple[Site, Site], float](float)  # seconds, if the two sites' devices differ
         # `fit` keeps its data on the device of the first layer, and only a log comes back.
-        sites = self._add(graph, None if training else HOST, None, turns=1)
+        sites = self._add(graph, None if training else HOST, None, iterations=1)
         for value in graph.outputs:
             if training:
                 self._charge(sites.get(value), Work(0, 0, value.dtype), STEP_KERNELS / len(graph.outputs))
@@ -116,8 +116,8 @@ class Estimate:
                 steps[last + 1] -= seconds
         return list(itertools.accumulate(steps))[:-1]
 
-    def _add(self, graph: Graph, entry: Site | None, around: str | None, turns: int) -> dict[Value, Site]:
-        """Count `turns` runs of a graph whose inputs lie at `entry`. Returns where each of its values lies."""
+    def _add(self, graph: Graph, entry: Site | None, around: str | None, iterations: int) -> dict[Value, Site]:
+        """Count `iterations` runs of a graph whose inputs lie at `entry`. Returns where each of its values lies."""
         sites = dict.fromkeys(graph.inputs, entry) if entry else {}
         copied: set[tuple[Value, Site]] = set()
         for node in graph.nodes:
@@ -133,11 +133,11 @@ class Estimate:
                     self._keep(site, value)
                 elif (value, site) not in copied:
                     copied.add((value, site))
-                    self._cross(sites.get(value), site, value.spec.nbytes, turns)
+                    self._cross(sites.get(value), site, value.spec.nbytes, iterations)
             if isinstance(node.op, Control):
-                self._add_inside(node, site, asked, turns)
+                self._add_inside(node, site, asked, iterations)
             elif not site.device:
-                runs = turns * (PASSES if self.training else 1)
+                runs = iterations * (PASSES if self.training else 1)
                 for each in self._devices:
                     self.layers[layer][each.name] += runs * self._seconds(node, each)
             sites.update(dict.fromkeys(node.outputs, site))
@@ -147,19 +147,19 @@ class Estimate:
         """The seconds for one run of a node: of its kernel, or else of all the parts of its decomposition."""
         if isinstance(node.op, Control):
             wait = TRANSFER_SECONDS if device.name == self.gpu else 0
-            turn = sum(wait + sum(self._seconds(part, device) for part in graph.nodes) for graph in node.op.graphs)
-            return turn * (_turns(node.op, node) if isinstance(node.op, Loop) else 1)
+            iteration = sum(wait + sum(self._seconds(part, device) for part in graph.nodes) for graph in node.op.graphs)
+            return iteration * (_iterations(node.op, node) if isinstance(node.op, Loop) else 1)
         if runs_decomposed(node, device, self._settings):
             return sum(self._seconds(part, device) for part in decomposition(node).nodes)
         return device.estimate(work_of(node), self._settings) if needs_kernel(node) else 0
 
-    def _add_inside(self, node: Node, site: Site, asked: str | None, turns: int) -> None:
-        """The host directs branches and loops, so a GPU waits for it once for each of their graphs, at every turn."""
-        turns *= _turns(node.op, node) if isinstance(node.op, Loop) else 1
+    def _add_inside(self, node: Node, site: Site, asked: str | None, iterations: int) -> None:
+        """The host directs branches and loops, so at every iteration a GPU waits for it once for each graph."""
+        iterations *= _iterations(node.op, node) if isinstance(node.op, Loop) else 1
         for graph in node.op.graphs:
-            self._add(graph, site, asked, turns)
+            self._add(graph, site, asked, iterations)
             if not site.device:
-                self.layers[site.layer][self.gpu] += turns * TRANSFER_SECONDS * (2 if self.training else 1)
+                self.layers[site.layer][self.gpu] += iterations * TRANSFER_SECONDS * (2 if self.training else 1)
 
     def _charge(self, site: Site | None, work: Work, times: float) -> None:
         if site and not site.device:
@@ -174,14 +174,14 @@ class Estimate:
             self._charge(site, Work(0, UPDATE_PASSES * weight.spec.nbytes, weight.dtype), 1)
             self._charge(site, Work(0, 0, weight.dtype), -1)
 
-    def _cross(self, source: Site | None, target: Site, nbytes: int, turns: int) -> None:
+    def _cross(self, source: Site | None, target: Site, nbytes: int, iterations: int) -> None:
         if source and source != target:
             transfers, ways = (STEP_TRANSFERS, 2) if self.training else (1, 1)
             seconds = transfers * TRANSFER_SECONDS + ways * nbytes / BUS_BYTES_PER_SECOND
-            self._transfers[source, target] += turns * seconds
+            self._transfers[source, target] += iterations * seconds
 
 
-def _turns(loop: Loop, node: Node) -> int:
+def _iterations(loop: Loop, node: Node) -> int:
     limit = node.inputs[0].node.op
     most = int(limit.array) if isinstance(limit, Constant) else NO_LIMIT
     if (rows := loop.row_count(node.inputs)) is not None:

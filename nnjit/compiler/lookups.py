@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from nnjit.compiler.blocks import viewed
 from nnjit.graph import Graph, Node
 from nnjit.ops.control import Loop
 from nnjit.ops.index import IndexRange, Lookup
+from nnjit.transforms.blocks import viewed
 
 
 def lookups(graph: Graph) -> Iterator[tuple[Node, IndexRange]]:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnjit.backends.device import ALIGNMENT
-from nnjit.compiler.blocks import outlive_loops
 from nnjit.graph import Constant, Graph, Node, Ref, Value
 from nnjit.ops.collective import AllReduce
+from nnjit.transforms.blocks import outlive_loops
 
 
 class MemoryPlan(NamedTuple):

@@ -15,18 +15,18 @@ import numpy as np
 from nnjit.backends.device import Array, Device, Program, Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import Call, Choice, Epilogue, unfused
-from nnjit.compiler.blocks import overwritten
-from nnjit.compiler.layout import Step
 from nnjit.compiler.memory import MemoryPlan
+from nnjit.compiler.passes.layout import Lowering
 from nnjit.compiler.store import Storage
 from nnjit.compiler.workspace import Workspace
 from nnjit.graph import Constant, Graph, Layout, Node, Ref, Value
-from nnjit.interruptions import ctrl_c_delayed
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.elementwise import Update
 from nnjit.ops.host import HostCall
 from nnjit.ops.jumps import ASSIGN, Jump
 from nnjit.ops.plumbing import Fused, Transfer
+from nnjit.support.interruptions import ctrl_c_delayed
+from nnjit.transforms.blocks import overwritten
 
 
 class Executable:
@@ -86,7 +86,7 @@ class Plan(Executable):
     def __init__(
         self,
         graph: Graph,
-        steps: Mapping[Node, Step],
+        steps: Mapping[Node, Lowering],
         memory: MemoryPlan,
         variables: Mapping[Ref, Storage],
         settings: Settings,
@@ -217,7 +217,7 @@ class Plan(Executable):
         return Call(op, inputs[:count], outputs, [*input_layouts[:count], *output_layouts], epilogue)
 
 
-def without_idle_assignments(steps: Mapping[Node, Step]) -> dict[Node, Step]:
+def without_idle_assignments(steps: Mapping[Node, Lowering]) -> dict[Node, Lowering]:
     """An assignment needs no kernel if its value was computed in place, where it is to go."""
 
     def is_idle(node: Node) -> bool:

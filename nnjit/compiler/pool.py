@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from nnjit.errors import DeviceError
-from nnjit.interruptions import fork_delayed
+from nnjit.support.interruptions import fork_delayed
 
 Item = TypeVar("Item")
 

@@ -4,10 +4,10 @@ import math
 import os
 from pathlib import Path
 
-from nnjit import launcher
 from nnjit.backends.device import Settings
 from nnjit.errors import DataError
-from nnjit.options import whole_number
+from nnjit.support import launcher
+from nnjit.support.options import whole_number
 
 PRECISIONS = ("full", "tf32", "bf16")
 QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup v2, and v1

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from nnjit.backends.device import Array, Device
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.graph import Layout, Ref, Spec
 
 

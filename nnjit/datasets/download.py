@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nnjit.datasets import idx
 from nnjit.errors import DataError, FormatError
-from nnjit.files import write_atomically
+from nnjit.support.files import write_atomically
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

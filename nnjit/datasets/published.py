@@ -24,7 +24,7 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class Publication:
     """Where a data set is found. `files` are the training images and labels, then the test ones."""
 
     name: str
@@ -37,7 +37,7 @@ def _files(*checksums: str) -> tuple[idx.IdxFile, ...]:
     return tuple(idx.IdxFile(name, SHAPES[name], sha256) for name, sha256 in zip(SHAPES, checksums, strict=True))
 
 
-MNIST = Source(
+MNIST = Publication(
     "mnist",
     _files(
         "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
@@ -51,7 +51,7 @@ MNIST = Source(
     ),
 )
 
-FASHION_MNIST = Source(
+FASHION_MNIST = Publication(
     "fashion-mnist",
     _files(
         "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
@@ -84,25 +84,25 @@ def fashion_mnist(root: Root = None) -> tuple[Examples, Examples]:
     return _load(FASHION_MNIST, root)
 
 
-def _load(source: Source, root: Root) -> tuple[Examples, Examples]:
+def _load(publication: Publication, root: Root) -> tuple[Examples, Examples]:
     if not isinstance(root, str | os.PathLike | None):
         raise DataError(f"root must be the path of a folder of IDX files, or None; got {root!r}.")
-    x_train, y_train, x_test, y_test = (_values(source, file, root) for file in source.files)
+    x_train, y_train, x_test, y_test = (_values(publication, file, root) for file in publication.files)
     return examples(x_train, y_train, full_scale=255), examples(x_test, y_test, full_scale=255)
 
 
-def _values(source: Source, file: idx.IdxFile, root: Root) -> NDArray[np.uint8]:
+def _values(publication: Publication, file: idx.IdxFile, root: Root) -> NDArray[np.uint8]:
     if root is not None:
         path = _find(Path(root).expanduser(), file)
         if path is None:
             raise DataError(
                 f"root={os.fspath(root)!r} is not a folder that holds {file.name} or {file.name}.gz. "
-                f"Name the folder with the four IDX files, or leave root out to download {source.name}."
+                f"Name the folder with the four IDX files, or leave root out to download {publication.name}."
             )
         return idx.read(path, file)
-    if source.system_folder is not None and (path := _find(source.system_folder, file)):
+    if publication.system_folder is not None and (path := _find(publication.system_folder, file)):
         return idx.read(path, file)
-    return download.fetch(file, source.mirrors, download.cache_folder() / source.name)
+    return download.fetch(file, publication.mirrors, download.cache_folder() / publication.name)
 
 
 def _find(folder: Path, file: idx.IdxFile) -> Path | None:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nnjit import launcher
+from nnjit.support import launcher
 
 
 class Watch:

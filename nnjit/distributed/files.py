@@ -6,13 +6,13 @@ import math
 import time
 from typing import NamedTuple
 
-from nnjit.distributed.mail import Mail
+from nnjit.distributed.messages import Messages
 
 PATIENCE_SECONDS = 30  # that a rank waits for rank 0 to write a file, before it does so itself
 
 
 class Written(NamedTuple):
-    """Rank 0's letter about each file."""
+    """Rank 0's message about each file."""
 
     path: str
     fingerprint: object  # equal for equal models
@@ -21,8 +21,8 @@ class Written(NamedTuple):
 class Files:
     """What this rank has heard of rank 0's files."""
 
-    def __init__(self, mail: Mail) -> None:
-        self._mail = mail
+    def __init__(self, messages: Messages) -> None:
+        self._messages = messages
         self.fingerprints: dict[str, object] = {}  # by path
         self.unclaimed: list[Written] = []  # since the last meeting, and not yet asked for here
 
@@ -35,14 +35,14 @@ class Files:
         return self.fingerprints.get(wanted.path, wanted.fingerprint) != wanted.fingerprint
 
     def wait_for(self, wanted: Written) -> bool:
-        """Whether rank 0 writes it before it sends any other kind of letter, which it does to meet or to leave."""
+        """Whether rank 0 writes it before it sends any other kind of message, which it does to meet or to leave."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while wanted not in self.unclaimed:
             # To give up on a path that is taken means an error, which a rank 0 that is only slow must not cause.
-            letter = self._mail.peek(0, math.inf if self.is_taken(wanted) else deadline)
-            if not isinstance(letter, Written):
+            message = self._messages.peek(0, math.inf if self.is_taken(wanted) else deadline)
+            if not isinstance(message, Written):
                 return False
-            self._mail.discard(0)
-            self.note(letter)
+            self._messages.discard(0)
+            self.note(message)
         del self.unclaimed[: self.unclaimed.index(wanted) + 1]
         return True

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from nnjit import errors, launcher
+from nnjit import errors
 from nnjit.distributed import ending
 from nnjit.distributed.files import Files, Written
-from nnjit.distributed.mail import Mail
+from nnjit.distributed.messages import Messages
 from nnjit.errors import RankError
-from nnjit.extras import needed_for
+from nnjit.support import launcher
+from nnjit.support.extras import needed_for
 
 GRACE_SECONDS = 10  # that a failed rank gives the others to finish, and rank 0 perhaps to save
 POLL_SECONDS = 0.2  # that a rank which is leaving listens to each of the others
@@ -72,8 +73,8 @@ class Group:
         self._mpi, self._communicator = mpi, mpi.COMM_WORLD.Dup()  # so that no message of the user's meets ours
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
-        self._mail, self._pid = Mail(self._communicator), os.getpid()
-        self._files = Files(self._mail)
+        self._messages, self._pid = Messages(self._communicator), os.getpid()
+        self._files = Files(self._messages)
         self._gone: dict[int, Farewell] = {}
         self._all_know_of_failure = False
 
@@ -92,22 +93,22 @@ class Group:
 
     def _gather(self, meeting: str, content: Any = None) -> list[Any]:
         """Every rank's `content`, by rank. `meeting` says where in the program this is."""
-        letters = self._swap(Contribution(meeting, content))
+        messages = self._swap(Contribution(meeting, content))
         self._all_know_of_failure = True
-        for rank, letter in enumerate(letters):
-            if isinstance(letter, Failure):
-                raise letter.error(rank)
-            if isinstance(letter, Farewell):
-                fate = "failed" if letter.has_failed else "ended"
+        for rank, message in enumerate(messages):
+            if isinstance(message, Failure):
+                raise message.error(rank)
+            if isinstance(message, Farewell):
+                fate = "failed" if message.has_failed else "ended"
                 raise RankError(f"Rank {rank} has {fate}, but rank {self.rank} waits for it at {meeting}.")
-        for rank, letter in enumerate(letters):
-            if letter.meeting != letters[0].meeting:
+        for rank, message in enumerate(messages):
+            if message.meeting != messages[0].meeting:
                 raise RankError(
-                    f"Rank 0 is at {letters[0].meeting}, but rank {rank} at {letter.meeting}. Every rank must make "
+                    f"Rank 0 is at {messages[0].meeting}, but rank {rank} at {message.meeting}. Every rank must make "
                     "the same calls on a group, in the same order."
                 )
         self._all_know_of_failure = False
-        return [letter.content for letter in letters]
+        return [message.content for message in messages]
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -124,23 +125,23 @@ class Group:
         if self._is_forked:
             raise RankError("A forked process is no rank, so it cannot use its parent's group.")
         with self._or_abort():
-            self._mail.send(own)
-            letters = [own if rank == self.rank else self._next_letter(rank) for rank in range(self.size)]
-            self._mail.flush()
+            self._messages.send(own)
+            messages = [own if rank == self.rank else self._next_message(rank) for rank in range(self.size)]
+            self._messages.flush()
         self._files.unclaimed.clear()
-        return letters
+        return messages
 
-    def _next_letter(self, rank: int, deadline: float = math.inf) -> Any:
+    def _next_message(self, rank: int, deadline: float = math.inf) -> Any:
         while rank not in self._gone:
-            if (letter := self._mail.peek(rank, deadline)) is None:
+            if (message := self._messages.peek(rank, deadline)) is None:
                 return None
-            self._mail.discard(rank)
-            if isinstance(letter, Farewell):
-                self._gone[rank] = letter
-            elif isinstance(letter, Written):
-                self._files.note(letter)
+            self._messages.discard(rank)
+            if isinstance(message, Farewell):
+                self._gone[rank] = message
+            elif isinstance(message, Written):
+                self._files.note(message)
             else:
-                return letter
+                return message
         return self._gone[rank]
 
     # MPI's own collectives
@@ -171,7 +172,7 @@ class Group:
 
     def _announce(self, written: Written) -> None:
         if self.rank == 0 and not self._is_forked:
-            self._mail.send(written)
+            self._messages.send(written)
 
     def _rank_zero_writes(self, wanted: Written) -> bool:
         """Waits until that is known."""
@@ -186,13 +187,13 @@ class Group:
         ending.flush_output()
         deadline = time.monotonic() + GRACE_SECONDS if has_failed else math.inf
         with self._or_abort():
-            self._mail.send(Farewell(has_failed))
-            while staying := [rank for rank in self._mail.others if rank not in self._gone]:
+            self._messages.send(Farewell(has_failed))
+            while staying := [rank for rank in self._messages.others if rank not in self._gone]:
                 if time.monotonic() > deadline:
                     self._abort()
-                for rank in staying:  # in turn, since any of them may be waiting to get rid of a long letter
-                    self._next_letter(rank, time.monotonic() + POLL_SECONDS)
-            self._mail.flush()
+                for rank in staying:  # in turn, since any of them may be waiting to get rid of a long message
+                    self._next_message(rank, time.monotonic() + POLL_SECONDS)
+            self._messages.flush()
 
 
 @functools.cache

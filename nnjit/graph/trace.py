@@ -34,7 +34,7 @@ class Trace:
     Attributes:
         owner: in words, the function, branch or loop whose values these are.
         outer: the trace around a branch or a loop, from which it inherits the last three attributes.
-        turn: in a loop, the number of the iteration.
+        iteration: in a loop, the number of the iteration.
         is_conditional: whether it depends on the data if this code runs.
         is_read_only: whether nothing but its results can come out, so that it must change no state.
         is_template: whether the graph is kept to be replayed, in a mode and at sizes that are not known yet.
@@ -45,7 +45,7 @@ class Trace:
     def __init__(self, owner: str | None, outer: Trace | None) -> None:
         self.owner, self.outer = owner, outer
         self.effects: list[Node] = []
-        self.turn: Value | None = None
+        self.iteration: Value | None = None
         self.is_conditional = self.is_read_only = self.is_sealed = False
         self.is_template: bool = outer.is_template if outer else False
         self.frame: Frame | None = outer.frame if outer else None
@@ -84,9 +84,9 @@ def enclosing() -> Iterator[Trace]:
         trace = trace.outer
 
 
-def turns() -> list[Value]:
+def iterations() -> list[Value]:
     """The number of the iteration of each loop that the code being traced is in, innermost first."""
-    return [trace.turn for trace in enclosing() if trace.turn is not None]
+    return [trace.iteration for trace in enclosing() if trace.iteration is not None]
 
 
 def at_users_line(message: str) -> str:

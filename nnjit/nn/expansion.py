@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from nnjit.compiler.control_gradients import distinct
 from nnjit.graph import Batched, Graph, Node, Ref, Value, placeholder, scope
+from nnjit.graph.closure import Closure
 from nnjit.graph.graph import remade
-from nnjit.graph.sketch import Sketch
 from nnjit.graph.trace import tracing
-from nnjit.nn.modal import Modal, Mode
+from nnjit.nn.modes import Mode, ModeDependent
 from nnjit.ops.control import Cond, Loop
 from nnjit.ops.grad import Grad
 from nnjit.ops.random import Draw
 from nnjit.ops.regions import Region, add_cond, add_loop, region
 from nnjit.runtime.gradients import loss_gradients, or_zeros
+from nnjit.transforms.control_gradients import distinct
 
 
 def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping[str, Value] = {}) -> list[Value]:
-    """The outputs of `graph` for `inputs`, with ordinary ops for the modal ones, and its gradients taken.
+    """The outputs of `graph` for `inputs`, in one mode, and with its gradients taken.
 
     A weight that `weights` lacks stays a plain read of the graph's own `Ref`.
     """
@@ -29,13 +29,13 @@ def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping
         with scope(mode.prefix + node.scope.layer):
             if isinstance(op, Ref) and op.path in weights:
                 return [weights[op.path]]
-            if isinstance(op, Modal):
+            if isinstance(op, ModeDependent):
                 return op.expand(mode, [value.spec for value in node.inputs], *operands)
             if isinstance(op, Draw):
                 return [mode.drawing(op, node.inputs[0].spec)(*operands)]
             if isinstance(op, Grad) and _is_bound(operands):
                 return _gradient(op, operands, mode)
-            if any(isinstance(inner.op, Modal | Grad) for own in op.graphs for inner in own.all_nodes()):
+            if any(isinstance(inner.op, ModeDependent | Grad) for own in op.graphs for inner in own.all_nodes()):
                 return _retraced(node, operands, mode)
             return given.get(node) or remade(node, operands, rule)
 
@@ -82,5 +82,5 @@ def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
         return add_loop(limit, state, sequences, body, test, op.rows, op.reverse)
     with tracing(str(node)) as trace:
         trace.is_read_only, parameters = True, list(map(placeholder, specs))
-        sketch = Sketch.of(trace, parameters, expanded(op.graphs[0], parameters, mode))
-    return Node(op.with_graphs(sketch.closed(sketch.captured)), [*operands, *sketch.captured]).outputs
+        closure = Closure.of(trace, parameters, expanded(op.graphs[0], parameters, mode))
+    return Node(op.with_graphs(closure.closed(closure.captured)), [*operands, *closure.captured]).outputs

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Ref
 from nnjit.ops.dispatch import as_array
-from nnjit.options import non_negative, real_number, unknown
+from nnjit.support.options import non_negative, real_number, unknown
 
 Shape: TypeAlias = tuple[int, ...]
 Initializer: TypeAlias = Callable[[Shape, np.random.Generator], ArrayLike]

@@ -4,7 +4,7 @@ From logits a cross-entropy is exact at any size, and the activation's Jacobian 
 """
 
 from nnjit.graph import Op, Value
-from nnjit.nn.modal import Dropping
+from nnjit.nn.modes import Dropping
 from nnjit.ops.activation import SIGMOID
 from nnjit.ops.elementwise import Map
 from nnjit.ops.shape import Transpose

@@ -14,14 +14,14 @@ from nnjit.errors import DataError, FormatError, ShapeError, TraceError
 from nnjit.graph import BATCH, Graph, Spec, Value, placeholder
 from nnjit.graph.trace import tracing
 from nnjit.nn import links
-from nnjit.nn.demands import PROBABILITY, Wanted, convertible, label_below
+from nnjit.nn.constraints import PROBABILITY, Wanted, convertible, label_below
 from nnjit.nn.expansion import expanded
-from nnjit.nn.modal import Mode
+from nnjit.nn.modes import Mode
 from nnjit.nn.network import row_of
 from nnjit.ops.elementwise import elementwise, indicator
 from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_loss_of_probability, paired, squared_error
-from nnjit.options import flag, fraction, function_name, positive, require_arguments, unknown
 from nnjit.scalar import Formula, where
+from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown
 
 
 class Loss:

@@ -15,7 +15,7 @@ from nnjit.graph import Value, constant
 from nnjit.nn import losses
 from nnjit.nn.losses import BinaryCrossEntropy, Loss, LossFactory
 from nnjit.ops.elementwise import cast, indicator
-from nnjit.options import function_name, require_arguments, unknown, whole_number
+from nnjit.support.options import function_name, require_arguments, unknown, whole_number
 
 
 class Metric:

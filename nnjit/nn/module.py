@@ -96,7 +96,7 @@ def walk(module: Module, path: str = "", above: tuple[int, ...] = ()) -> Iterato
             yield from walk(child, joined(path, name), (*above, id(module)))
 
 
-class Function(Module):
+class Lambda(Module):
     """A function of `nnjit.ops`, standing where a layer would."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -109,6 +109,9 @@ class Function(Module):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
+Function = Lambda  # its name in pickles of release 1
+
+
 def as_module(layer: object) -> Module:
     if isinstance(layer, Module):
         return layer
@@ -116,7 +119,7 @@ def as_module(layer: object) -> Module:
         raise TraceError(f"Expected a layer, but got its class: write `{layer.__name__}()`.")
     if not callable(layer):
         raise TraceError(f"Expected a layer or a function of `nnjit.ops`, but got {layer!r}.")
-    return Function(layer)
+    return Lambda(layer)
 
 
 class Sequential(Module):

@@ -6,14 +6,14 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from nnjit.compiler.simplify import pool_before_relu
+from nnjit.compiler.passes.simplify import pool_before_relu
 from nnjit.graph import Graph, Node, Ref, Scope, Spec, Value
 from nnjit.graph.graph import remade
 from nnjit.graph.node import detached
 from nnjit.nn.expansion import expanded
-from nnjit.nn.modal import Dropping, Mode, ModelKey
+from nnjit.nn.modes import Dropping, Mode, ModelKey
 from nnjit.nn.module import is_within
-from nnjit.options import unknown
+from nnjit.support.options import unknown
 
 
 def row_of(value: Value) -> Spec:

@@ -15,8 +15,8 @@ from nnjit.nn.losses import Loss, as_loss
 from nnjit.nn.metrics import Metric, as_metric
 from nnjit.nn.network import Network
 from nnjit.ops.elementwise import cast, elementwise
-from nnjit.options import non_negative
 from nnjit.scalar import where
+from nnjit.support.options import non_negative
 
 Key: TypeAlias = tuple[str, int]  # the name of what is reported, and which of its statistics
 Statistics: TypeAlias = dict[Key, np.ndarray]  # each joined over batches along its first axis

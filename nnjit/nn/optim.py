@@ -14,8 +14,8 @@ from nnjit.errors import DataError
 from nnjit.nn import standalone
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import RateLike, as_rate
-from nnjit.options import flag, fraction, non_negative, positive, real_number, unknown
 from nnjit.scalar import Formula, Scalar, flush, where
+from nnjit.support.options import flag, fraction, non_negative, positive, real_number, unknown
 
 
 def _betas(name: str, betas: Any) -> tuple[float, ...]:

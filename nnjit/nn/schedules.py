@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from nnjit import scalar
 from nnjit.errors import DataError
-from nnjit.options import non_negative, positive, whole_number
 from nnjit.scalar import Formula, Scalar
+from nnjit.support.options import non_negative, positive, whole_number
 
 
 class Schedule:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from nnjit.errors import TraceError
 from nnjit.graph.trace import at_users_line
 from nnjit.graph.tree import flatten
-from nnjit.interruptions import Exclusive
 from nnjit.nn.updater import Updater
 from nnjit.runtime.call import current_call
 from nnjit.runtime.executor import COUNTER
 from nnjit.runtime.variables import Variable
+from nnjit.support.interruptions import Exclusive
 
 if TYPE_CHECKING:
     from nnjit.nn.optim import Optimizer

@@ -18,13 +18,13 @@ from nnjit.graph.node import detached
 from nnjit.graph.spec import Shape
 from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
 from nnjit.nn.init import Initializer, InitializerLike, as_initializer
-from nnjit.nn.modal import Assign, ModelKey
+from nnjit.nn.modes import Assign, ModelKey
 from nnjit.nn.module import TRACER, Module, Sequential, joined, walk
 from nnjit.nn.network import LayerUse, Network
 from nnjit.ops.assignment import assignable
 from nnjit.ops.sampling import STREAMS
 from nnjit.ops.shape import Transpose
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 
 class TracedBuffer(Value):

@@ -15,7 +15,6 @@ from nnjit.compiler.store import STORE, host_bytes
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Layout, Spec, Value, constant, scope
 from nnjit.graph.trace import at_users_line, enclosing
-from nnjit.interruptions import Exclusive
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import Schedule
 from nnjit.ops.collective import Shard
@@ -24,6 +23,7 @@ from nnjit.runtime.call import current_call, device_of, squared_norm
 from nnjit.runtime.gradients import checked_loss, loss_gradients, or_zeros
 from nnjit.runtime.variables import Variable
 from nnjit.scalar import Scalar
+from nnjit.support.interruptions import Exclusive
 
 if TYPE_CHECKING:
     from nnjit.nn.optim import Optimizer

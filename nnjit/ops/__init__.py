@@ -72,9 +72,9 @@ from nnjit.ops.dense import linear
 from nnjit.ops.index import embedding, take
 from nnjit.ops.layer_norm import layer_norm
 from nnjit.ops.loss import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from nnjit.ops.matrix_product import matmul
 from nnjit.ops.norm import batch_norm
 from nnjit.ops.pool import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from nnjit.ops.product import matmul
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.sampling import dropout, random_integers, random_normal, random_uniform
 from nnjit.ops.shape import expand_dims, flatten, moveaxis, reshape, squeeze, swapaxes, transpose

@@ -11,8 +11,8 @@ from nnjit import scalar
 from nnjit.graph import Value
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
-from nnjit.options import positive, real_number
 from nnjit.scalar import Formula, Scalar, where
+from nnjit.support.options import positive, real_number
 
 RELU, SIGMOID = (Formula.trace(function, 1) for function in (scalar.relu, scalar.sigmoid))  # to recognise them by
 

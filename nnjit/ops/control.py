@@ -91,13 +91,13 @@ class Cond(Control, saved_as="op.cond"):
 
     def returning(self, residuals: Sequence[int]) -> Self:
         """A branch leaves the other's residuals unwritten."""
-        either = self.given_out[0] | self.given_out[1]
+        either = self.branch_outputs[0] | self.branch_outputs[1]
         with tracing():
-            extra = [[own[n] if n in own else Slot(either[n].spec)() for n in residuals] for own in self.given_out]
+            extra = [[own[n] if n in own else Slot(either[n].spec)() for n in residuals] for own in self.branch_outputs]
         return type(self)(*map(_with_more_outputs, self.graphs, extra))
 
     @cached_property
-    def given_out(self) -> list[dict[int, Value]]:
+    def branch_outputs(self) -> list[dict[int, Value]]:
         """For each branch, the outputs that it writes: their positions, and its values for them."""
         count, first, second = len(self.if_true.outputs), inner_values(self.if_true), inner_values(self.if_false)
         return [
@@ -108,9 +108,9 @@ class Cond(Control, saved_as="op.cond"):
     @cached_property
     def sources(self) -> list[frozenset[int]]:  # type: ignore[override]
         sources = {0: frozenset[int]()}
-        for graph, given_out in zip(self.graphs, self.given_out, strict=True):
+        for graph, branch_outputs in zip(self.graphs, self.branch_outputs, strict=True):
             within = sources_within(graph, [frozenset([1 + n]) for n in range(len(graph.inputs))])
-            sources |= {n: sources.get(n, frozenset()) | within[value] for n, value in given_out.items()}
+            sources |= {n: sources.get(n, frozenset()) | within[value] for n, value in branch_outputs.items()}
         return list(sources.values())
 
     def infer(self, *inputs: Spec) -> list[Spec]:
@@ -118,25 +118,25 @@ class Cond(Control, saved_as="op.cond"):
         first, second = ([value.spec for value in graph.outputs] for graph in self.graphs)
         if inputs[0] != TRUTH or first != second:
             raise ShapeError(f"expected a boolean and branches that agree, but got {inputs[0]}, {first} and {second}")
-        return [TRUTH, *(value.spec for value in (self.given_out[0] | self.given_out[1]).values())]
+        return [TRUTH, *(value.spec for value in (self.branch_outputs[0] | self.branch_outputs[1]).values())]
 
     def reference(self, run: Run, wanted: Container[int], predicate: np.ndarray, *captured: np.ndarray) -> Any:
         chosen = 0 if predicate else 1
-        arrays = {n: _blank(value.spec) for n, value in self.given_out[1 - chosen].items() if n in wanted}
-        values = {n: value for n, value in self.given_out[chosen].items() if n in wanted}
+        arrays = {n: _blank(value.spec) for n, value in self.branch_outputs[1 - chosen].items() if n in wanted}
+        values = {n: value for n, value in self.branch_outputs[chosen].items() if n in wanted}
         arrays.update(zip(values, run(self.graphs[chosen], captured, list(values.values())), strict=True))
         return predicate, *map(arrays.get, range(1, len(self.sources)))
 
 
 @dataclass(frozen=True, eq=False)
 class Loop(Control, saved_as="op.loop"):
-    """(limit, *state, *sequences, *captured) -> (turns taken, *state, *stacks)
+    """(limit, *state, *sequences, *captured) -> (iterations taken, *state, *stacks)
 
-    Its graphs take (turn, *state, *a row of each sequence, *captured). `body` gives the new state, and then a row of
-    each of the first stacks. The other stacks hold the state and the values inside `body`, turn by turn.
+    Its graphs take (iteration, *state, *a row of each sequence, *captured). `body` gives the new state, and then a row
+    of each of the first stacks. The other stacks are residuals: the state and `body`'s own values in each iteration.
 
-    It takes `limit` turns, or fewer if `test` gives False or the rows run out. Rows that it does not reach hold
-    anything. With `reverse` the turns are numbered from the last down to 0.
+    It takes `limit` iterations, or fewer if `test` gives False or the rows run out. Rows that it does not reach hold
+    anything. With `reverse` the iterations are numbered from the last down to 0.
     """
 
     body: Graph
@@ -217,15 +217,15 @@ class Loop(Control, saved_as="op.loop"):
         limit, state, sequences, captured = self.split(inputs)
         rows, kept = self.row_count(inputs), {n: value for n, value in self.stacked.items() if n in wanted}
         stacks = {n: _blank(value.spec.with_shape((rows, *value.shape))) for n, value in kept.items()}
-        turns, taken = range(min(int(limit), NO_LIMIT if rows is None else rows)), 0
-        for turn in reversed(turns) if self.reverse else turns:
-            arguments = [np.asarray(turn), *state, *(sequence[turn] for sequence in sequences), *captured]
+        iterations, taken = range(min(int(limit), NO_LIMIT if rows is None else rows)), 0
+        for iteration in reversed(iterations) if self.reverse else iterations:
+            arguments = [np.asarray(iteration), *state, *(sequence[iteration] for sequence in sequences), *captured]
             if self.test and not run(self.test, arguments, self.test.outputs)[0]:
                 break
             results = run(self.body, arguments, [*self.body.outputs[: self.states], *kept.values()])
             state, taken = results[: self.states], taken + 1
             for stack, row in zip(stacks.values(), results[self.states :], strict=True):
-                stack[turn] = row
+                stack[iteration] = row
         return np.asarray(taken), *state, *map(stacks.get, self.stacked)
 
 

@@ -14,7 +14,7 @@ from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.window import PairLike, Window, along_row, as_images, as_sequences, image_size
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 
 @dataclass(frozen=True)

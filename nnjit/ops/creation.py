@@ -15,8 +15,8 @@ from nnjit.ops import reduce
 from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array
 from nnjit.ops.elementwise import Map, cast
 from nnjit.ops.shape import reshape
-from nnjit.options import whole_length
 from nnjit.scalar import Formula
+from nnjit.support.options import whole_length
 
 FIRST = Formula.trace(lambda x, shape_giver: x, 2, "broadcast")
 

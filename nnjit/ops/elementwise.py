@@ -42,8 +42,8 @@ class Map(Op, saved_as="op.map"):
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         return self.formula.evaluate(operands, _widest(self.dtype))[0]
 
-    def gradient(self, node: Node, upstream: Value) -> list[Value | None]:
-        available = (upstream, node.output, *node.inputs)
+    def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
+        available = (cotangent, node.output, *node.inputs)
         gradients: list[Value | None] = []
         for position, operand in enumerate(node.inputs):
             formula, used = self.formula.pullback(position).pruned()
@@ -51,8 +51,8 @@ class Map(Op, saved_as="op.map"):
                 gradients.append(None)
                 continue
             operands = [available[index] for index in used]
-            gradient = upstream if formula == IDENTITY else Map(formula, self.dtype)(*operands)
-            gradients.append(cast(sum_to(broadcast_to(gradient, upstream.shape), operand.shape), operand.dtype))
+            gradient = cotangent if formula == IDENTITY else Map(formula, self.dtype)(*operands)
+            gradients.append(cast(sum_to(broadcast_to(gradient, cotangent.shape), operand.shape), operand.dtype))
         return gradients
 
     def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
@@ -131,7 +131,7 @@ class Update(Op):
         dtype = _widest(self.dtype)
         return tuple(new for group in groups for new in self.formula.evaluate([*scalars, *group], dtype))
 
-    def gradient(self, node: Node, upstream: Any) -> list[None]:
+    def gradient(self, node: Node, cotangent: Any) -> list[None]:
         return [None] * len(node.inputs)
 
 

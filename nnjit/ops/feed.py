@@ -9,26 +9,26 @@ from nnjit.graph import Op, Spec
 
 @dataclass(frozen=True)
 class TakeBatch(Op):
-    """(data, batches, turn) -> data[batches[turn]], where `batches` has a row of row numbers for each turn."""
+    """(data, batches, step) -> data[batches[step]], where `batches` has a row of row numbers for each step."""
 
-    def infer(self, data: Spec, batches: Spec, turn: Spec) -> Spec:
+    def infer(self, data: Spec, batches: Spec, step: Spec) -> Spec:
         return data.with_shape((batches.shape[1], *data.shape[1:]))
 
-    def reference(self, data: np.ndarray, batches: np.ndarray, turn: np.ndarray) -> np.ndarray:
-        return data[batches[turn]]
+    def reference(self, data: np.ndarray, batches: np.ndarray, step: np.ndarray) -> np.ndarray:
+        return data[batches[step]]
 
 
 @dataclass(frozen=True)
 class Record(Op):
-    """(log, turn, value): log[turn] = value, in place."""
+    """(log, step, value): log[step] = value, in place."""
 
-    def infer(self, log: Spec, turn: Spec, value: Spec) -> Spec:
+    def infer(self, log: Spec, step: Spec, value: Spec) -> Spec:
         return log
 
     def overwrites(self, input_count: int) -> dict[int, int]:
         return {0: 0}
 
-    def reference(self, log: np.ndarray, turn: np.ndarray, value: np.ndarray) -> np.ndarray:
+    def reference(self, log: np.ndarray, step: np.ndarray, value: np.ndarray) -> np.ndarray:
         log = log.copy()
-        log[turn] = value
+        log[step] = value
         return log

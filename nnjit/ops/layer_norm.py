@@ -18,7 +18,7 @@ from nnjit.graph import Batched, Node, Op, Spec, Value, constant
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
-from nnjit.options import non_negative
+from nnjit.support.options import non_negative
 
 Array: TypeAlias = Any  # a NumPy array or a traced value: the reference and the decomposition share their formulas
 

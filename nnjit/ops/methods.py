@@ -8,7 +8,7 @@ from nnjit.graph import Value
 from nnjit.graph.node import ARRAY_FUNCTIONS, ARRAY_METHODS
 from nnjit.ops.creation import astype, broadcast_to, ones_like, zeros_like
 from nnjit.ops.index import take
-from nnjit.ops.product import matmul
+from nnjit.ops.matrix_product import matmul
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.shape import expand_dims, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack

@@ -22,7 +22,7 @@ from nnjit.ops.elementwise import elementwise
 from nnjit.ops.layer_norm import layer_norm as layer_norm  # pickles of release 1 look for it here
 from nnjit.ops.plumbing import Unchanged
 from nnjit.ops.shape import reshape
-from nnjit.options import non_negative
+from nnjit.support.options import non_negative
 
 
 def _per_channel(x: Spec, **vectors: Spec) -> Spec:

@@ -14,7 +14,7 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
 from nnjit.ops.checks import require_floats
-from nnjit.options import fraction
+from nnjit.support.options import fraction
 
 GAMMA, MIX1, MIX2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 DROPOUT_BITS = 32

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from nnjit.graph import Node, Value, placeholder
-from nnjit.graph.sketch import Sketch, closed_together
+from nnjit.graph.closure import Closure, closed_together
 from nnjit.graph.state import Frame, Mutable, frame_for
 from nnjit.graph.trace import Trace, tracing
 from nnjit.ops.control import Cond, Loop
@@ -50,12 +50,12 @@ def region(owner: str, *, is_conditional: bool = False, is_read_only: bool = Fal
 def add_cond(predicate: Value, *branches: Region) -> Sequence[Value]:
     """The results of the branch that `predicate` chooses."""
     written, read = _variables(branches)
-    sketches = []
+    closures = []
     for branch in branches:
         entries = branch.entries([*written, *read])
         exits = [branch.written.get(variable, entries[variable]) for variable in written]
-        sketches.append(Sketch.of(branch.trace, list(entries.values()), [*exits, *branch.outputs]))
-    graphs, captured = closed_together(*sketches)
+        closures.append(Closure.of(branch.trace, list(entries.values()), [*exits, *branch.outputs]))
+    graphs, captured = closed_together(*closures)
     _, *outputs = Node(Cond(*graphs), [predicate, *written, *read, *captured]).outputs
     _assign(written, outputs)
     return outputs[len(written) :]
@@ -73,12 +73,12 @@ def add_loop(
     """The iteration count, the last state and the stacks. The arguments and the regions' parameters are `Loop`'s."""
     regions = [body, test] if test else [body]
     written, read = _variables(regions)
-    sketches = []
+    closures = []
     for each in regions:
-        turn, *others = each.parameters
-        parameters = [turn, *each.entries(written).values(), *others, *each.entries(read).values()]
-        sketches.append(Sketch.of(each.trace, parameters, [*each.written.values(), *each.outputs]))
-    graphs, captured = closed_together(*sketches)
+        iteration, *others = each.parameters
+        parameters = [iteration, *each.entries(written).values(), *others, *each.entries(read).values()]
+        closures.append(Closure.of(each.trace, parameters, [*each.written.values(), *each.outputs]))
+    graphs, captured = closed_together(*closures)
     op = Loop(graphs[0], graphs[1] if test else None, len(written) + len(state), len(sequences), rows, reverse)
     count, *outputs = Node(op, [limit, *written, *state, *sequences, *read, *captured]).outputs
     _assign(written, outputs)

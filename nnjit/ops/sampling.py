@@ -15,12 +15,12 @@ from numpy.typing import DTypeLike
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Batched, Spec, Value, constant
 from nnjit.graph.spec import Shape
-from nnjit.graph.trace import TRACE, Key, at_users_line, turns
+from nnjit.graph.trace import TRACE, Key, at_users_line, iterations
 from nnjit.ops import random
 from nnjit.ops.creation import broadcast_to, checked_dtype, checked_shape
 from nnjit.ops.dispatch import Eager, as_array
 from nnjit.ops.elementwise import cast, elementwise
-from nnjit.options import fraction, real_number, whole_number
+from nnjit.support.options import fraction, real_number, whole_number
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 COUNTER = -1  # of seeded draws; those of a model or a function count up from 0
@@ -68,7 +68,7 @@ def _drawn(draw: Callable[..., Value], shape: Shape, seed: Any, *operands: Any) 
         if trace.new_key is None:
             raise TraceError(at_users_line("Random numbers in a loss need a `seed=`; or draw them in `forward`."))
         key = trace.new_key(shape)
-        return draw(key._replace(seed=folded(key.seed, *turns())), *map(_as_value, operands))
+        return draw(key._replace(seed=folded(key.seed, *iterations())), *map(_as_value, operands))
     given = _checked_seed(secrets.randbits(63) if seed is None else seed), *operands
 
     def seeded(seed: Value, *values: Value) -> Value:

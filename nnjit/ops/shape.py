@@ -15,7 +15,7 @@ from nnjit.graph import Batched, Node, Op, Spec, Value
 from nnjit.graph.spec import Shape
 from nnjit.ops.checks import Axes, listed_axes, normal_axis
 from nnjit.ops.dispatch import array_function
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 
 @dataclass(frozen=True)

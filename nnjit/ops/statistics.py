@@ -11,7 +11,7 @@ from nnjit.ops.checks import Axes, listed_axes
 from nnjit.ops.creation import length_value
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import cast, elementwise
-from nnjit.options import whole_number
+from nnjit.support.options import whole_number
 
 
 @array_function("x")

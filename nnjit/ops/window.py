@@ -11,7 +11,7 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Batched, Spec, Value
 from nnjit.ops.shape import reshape
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 Pair: TypeAlias = tuple[int, int]  # (vertical, horizontal)
 PairLike: TypeAlias = int | Sequence[int]

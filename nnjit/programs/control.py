@@ -15,7 +15,6 @@ from nnjit.ops.control import COUNT, NO_LIMIT
 from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import DTYPES
 from nnjit.ops.regions import Region, add_cond, add_loop, region
-from nnjit.options import whole_length, whole_number
 from nnjit.programs.functions import function
 from nnjit.programs.operands import (
     as_values,
@@ -26,6 +25,7 @@ from nnjit.programs.operands import (
     result_value,
     with_lists_as_arrays,
 )
+from nnjit.support.options import whole_length, whole_number
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
@@ -58,7 +58,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, max_steps: int | None = None) -> Any:
     """`while test(state): state = body(state)`, for the last state. `body` must keep its shapes and dtypes.
 
-    With `max_steps` the loop also ends after that many turns, and has a gradient.
+    With `max_steps` the loop also ends after that many iterations, and has a gradient.
     """
     leaves, structure = flatten(state)
     if not is_traced(leaves):
@@ -69,7 +69,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     first = as_values(leaves, structure.paths("state"))
     first, traced, _ = _traced_body("while_loop", lambda state, _: (body(state), None), state, first, [])
     with region("the test of `while_loop`", is_conditional=True, is_read_only=True) as trace:
-        trace.turn, *values = parameters = [placeholder(value.spec) for value in traced.parameters]
+        trace.iteration, *values = parameters = [placeholder(value.spec) for value in traced.parameters]
         going_on = _truth(test(structure.filled(values)), "The result of `test` in `while_loop`")
     limit = constant(NO_LIMIT if rows is None else rows)
     return structure.filled(add_loop(limit, first, [], traced, Region(trace, parameters, [going_on]), rows)[1:])
@@ -80,7 +80,7 @@ def scan(
 ) -> tuple[Any, Any]:
     """For each row `x` of `xs`, `carry, y = step(carry, x)`. Returns the last carry, and the `y`s stacked.
 
-    `y` may be None. So may `xs`, if `length` says how many turns to take. With `reverse` the rows are visited from
+    `y` may be None. So may `xs`, if `length` says how many iterations to take. With `reverse` the rows are visited from
     last to first, and each `y` still lands in the row of its `x`.
     """
     (leaves, structure), (x_leaves, x_structure) = flatten(carry), flatten(with_lists_as_arrays(xs))
@@ -116,7 +116,7 @@ def _traced_body(
     noun = "carry" if loop == "scan" else "state"
     what, sides = f"The body of `{loop}` must keep the form of its {noun}", ("it takes", "it gives")
     with region(owner, is_conditional=loop == "while_loop") as trace:
-        trace.turn = placeholder(COUNT)
+        trace.iteration = placeholder(COUNT)
         old = [placeholder(value.spec) for value in first]
         rows = [placeholder(value.spec.with_shape(value.shape[1:])) for value in sequences]
         returned, y = body(structure.filled(old), rows)
@@ -136,7 +136,7 @@ def _traced_body(
         first = [(widened or adapted).get(n, value) for n, value in enumerate(first)]
         return _traced_body(loop, body, state, first, sequences)
     _require_specs(list(zip(old, new, strict=True)), structure.paths(noun), what, sides)
-    return first, Region(trace, [trace.turn, *old, *rows], [*new, *ys]), y_structure
+    return first, Region(trace, [trace.iteration, *old, *rows], [*new, *ys]), y_structure
 
 
 def _turn_count(sequences: Sequence[Value], length: Any) -> Any:

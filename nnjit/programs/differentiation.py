@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnjit.compiler.control_gradients import distinct
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Node, Value, placeholder
-from nnjit.graph.sketch import Sketch
+from nnjit.graph.closure import Closure
 from nnjit.graph.trace import TRACE, at_users_line, tracing
 from nnjit.graph.tree import flatten
 from nnjit.ops.grad import Grad
-from nnjit.options import function_name
 from nnjit.programs.functions import Function
 from nnjit.programs.operands import require_callable, result_value
 from nnjit.runtime.gradients import checked_loss, loss_gradients, or_zeros
+from nnjit.support.options import function_name
+from nnjit.transforms.control_gradients import distinct
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Function:
@@ -86,8 +86,8 @@ def _deferred(scalar: Callable[[Sequence[Value]], Value], leaves: Sequence[Value
     """The same as one node, for a graph whose mode and sizes are not known yet."""
     with tracing(owner) as trace:
         parameters = [placeholder(value.spec) for value in leaves]
-        sketch = Sketch.of(trace, parameters, [scalar(parameters)])
-    return Node(Grad(sketch.closed(sketch.captured), len(leaves)), [*leaves, *sketch.captured]).outputs
+        closure = Closure.of(trace, parameters, [scalar(parameters)])
+    return Node(Grad(closure.closed(closure.captured), len(leaves)), [*leaves, *closure.captured]).outputs
 
 
 def _one_float(result: Any, user: str, name: str) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nnjit.backends.device import Settings
 from nnjit.compiler.engine import Engine, NativeEngine, ReferenceEngine, new_engine
-from nnjit.compiler.place import AutoDevices
+from nnjit.compiler.passes.place import AutoDevices
 from nnjit.compiler.store import STORE
 from nnjit.runtime.executor import Traced
 from nnjit.training.state import State, layer_prefix

@@ -18,14 +18,14 @@ from nnjit.compiler.store import STORE
 from nnjit.errors import DataError, FormatError, NnjitError
 from nnjit.graph import Spec
 from nnjit.graph.tree import Structure
+from nnjit.io.saving import blamed_on, by_name
+from nnjit.io.saving.decode import Decoder, check_fields
+from nnjit.io.saving.encode import Encoder
+from nnjit.io.saving.file import checksum, read_contents, write_contents
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.programs.traces import Used
 from nnjit.runtime.variables import Variable
-from nnjit.saving import blamed_on, by_name
-from nnjit.saving.decode import Decoder, check_fields
-from nnjit.saving.encode import Encoder
-from nnjit.saving.file import checksum, read_contents, write_contents
-from nnjit.training.parallel import likeness
+from nnjit.training.parallel import consistency
 
 if TYPE_CHECKING:
     from nnjit.programs.functions import Function
@@ -102,7 +102,7 @@ def load(function: Function, path: str | os.PathLike[str]) -> None:
 def fingerprint(function: Function) -> object:
     used = function._traces.used
     arrays = {name: variable.numpy() for name, variable in _named(function, used).items()}
-    return checksum("", arrays), likeness.of_settings([owner._updater for owner in used.owners]), function._epochs
+    return checksum("", arrays), consistency.of_settings([owner._updater for owner in used.owners]), function._epochs
 
 
 def _named(function: Function, used: Used) -> dict[str, Variable]:

@@ -12,20 +12,20 @@ import numpy as np
 
 from nnjit.compiler.pool import Pool
 from nnjit.compiler.settings import checked_settings
+from nnjit.display.tables import Report
 from nnjit.graph import Spec, Value, scope
 from nnjit.graph.trace import TRACE
 from nnjit.graph.tree import Structure, flatten
-from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.ops.dispatch import DTYPES
-from nnjit.options import checked_path, function_name
 from nnjit.programs import function_state
 from nnjit.programs.engines import EngineChoice
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed, with_lists_as_arrays
 from nnjit.programs.traces import Signature, Traces, Variant
 from nnjit.runtime.executor import Executor, Traced
+from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
+from nnjit.support.options import checked_path, function_name
 from nnjit.training.building import checked_seed
-from nnjit.training.display.reports import explain_graph
-from nnjit.training.display.tables import Report
+from nnjit.training.inspection.reports import explain_graph
 from nnjit.training.parallel.saving import writing_once
 from nnjit.training.runtime import MOST_FEEDS
 from nnjit.training.trainer import Trainable

@@ -9,14 +9,14 @@ import numpy as np
 
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Batched, Node, Spec, Value, constant
-from nnjit.graph.sketch import Sketch
+from nnjit.graph.closure import Closure
 from nnjit.graph.sources import placeholder
 from nnjit.graph.trace import at_users_line, tracing
 from nnjit.ops.creation import checked_shape
 from nnjit.ops.dispatch import DTYPES, Eager, as_array
 from nnjit.ops.host import Chain, HostCall, Link, Opaque, Signature
-from nnjit.options import function_name
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed
+from nnjit.support.options import function_name
 
 Out: TypeAlias = Spec | Sequence[Spec] | Callable[..., Spec | Sequence[Spec]] | None
 
@@ -92,15 +92,15 @@ class Foreign(Declared):
         values = as_values(args, self._names(args))
         signature, graph, captured = self._signature(values), None, []
         if self.fallback:
-            sketch, is_bare = self._sketch(self.fallback, values)
-            graph, captured = sketch.closed(sketch.captured), sketch.captured
+            closure, is_bare = self._sketch(self.fallback, values)
+            graph, captured = closure.closed(closure.captured), closure.captured
             if self.out is None:
                 signature = Signature(signature.arguments, tuple(value.spec for value in graph.outputs), is_bare)
         if not signature.results:
             raise TraceError(at_users_line(f"The foreign function `{self.__name__}` needs at least one result."))
         return _returned(signature, Node(Chain(self, signature, graph), [*values, *captured]).outputs)
 
-    def _sketch(self, fallback: Callable[..., Any], values: Sequence[Value]) -> tuple[Sketch, bool]:
+    def _sketch(self, fallback: Callable[..., Any], values: Sequence[Value]) -> tuple[Closure, bool]:
         owner = f"the fallback of `{self.__name__}`"
         with tracing(owner) as trace:
             trace.is_read_only = True
@@ -108,7 +108,7 @@ class Foreign(Declared):
             returned = fallback(*parameters)
             is_bare = not isinstance(returned, tuple | list)
             outputs = [result_value(leaf, owner) for leaf in ([returned] if is_bare else returned)]
-        return Sketch.of(trace, parameters, outputs), is_bare
+        return Closure.of(trace, parameters, outputs), is_bare
 
 
 def lift(

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.devices import canonical
+from nnjit.data.arrays import any_array, column_names
+from nnjit.data.columns import Column
+from nnjit.data.examples import Examples, check_rows
 from nnjit.distributed.group import Group
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Spec, Value
 from nnjit.graph.tree import flatten
-from nnjit.nn.demands import convertible
+from nnjit.nn.constraints import convertible
 from nnjit.nn.objective import BEGINS_STEP, SIZES, Statistics
 from nnjit.nn.updater import Updater
 from nnjit.ops.dispatch import as_array
@@ -22,15 +25,12 @@ from nnjit.programs.functions import Function
 from nnjit.programs.operands import require_callable, result_value
 from nnjit.runtime.executor import Traced
 from nnjit.runtime.variables import Variable
-from nnjit.training.arrays import any_array, column_names
 from nnjit.training.building import checked_seed
-from nnjit.training.columns import Column
-from nnjit.training.examples import Examples, check_rows
 from nnjit.training.feed import feeding
 from nnjit.training.fit import fitting
 from nnjit.training.fit_call import fit_call
 from nnjit.training.history import History
-from nnjit.training.parallel import likeness
+from nnjit.training.parallel import consistency
 from nnjit.training.sources import Rows, Sources
 from nnjit.training.tasks import Task
 from nnjit.training.trainer import Trainable, Trainer
@@ -72,7 +72,7 @@ def fit(
         for owner in sorted(trainer.used.owners, key=id):
             call.stack.enter_context(owner._changing)
             if isinstance(owner, Trainable):
-                call.stack.enter_context(fitting(owner, call.team is not None))
+                call.stack.enter_context(fitting(owner, call.coordinator is not None))
         shuffle_seed = call.start(trainer, seed)
         rows = Rows(call.stack.enter_context(feeding(trainer, training.examples)), call.batch_size, None, shuffle_seed)
         held_out = validation and Rows(call.stack.enter_context(feeding(trainer, validation.examples)), call.batch_size)
@@ -157,10 +157,10 @@ class StepTrainer(Trainer):
         counters = (counter for owner in self.used.owners for counter in owner._counters)
         return [self.executor.seed, self.executor.calls, *self.used.variables, *counters]
 
-    def facts(self) -> likeness.Facts:
+    def facts(self) -> consistency.Facts:
         facts = {"what the step returns": self._training.names, "its variables": [v.spec for v in self.used.learnt]}
         for number, state in enumerate(model_states(self._training.traced).values()):
-            facts |= {f"{name}, in model {number}": fact for name, fact in likeness.of_model(state).items()}
+            facts |= {f"{name}, in model {number}": fact for name, fact in consistency.of_model(state).items()}
         return facts
 
 
@@ -186,7 +186,7 @@ def _columns(arrays: Sequence[Any], argument: str, function: Function) -> Exampl
         row = Spec(array.shape[1:], as_array(np.empty(0, array.dtype), name).dtype)
         columns.append(column := Column(name, array, row, column_names(data)))
         check_rows(column, columns[0])
-        column.check(convertible(row, array.dtype).demand)
+        column.check(convertible(row, array.dtype).constraint)
     return Examples(tuple(columns))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import STORE
 from nnjit.graph import Commit, Node, Value, constant, scope
 from nnjit.graph.spec import Shape

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 from nnjit.backends.device import Array
 from nnjit.compiler.engine import Engine, NativeEngine, Runnable
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import STORE
 from nnjit.compiler.workspace import Workspace
 from nnjit.errors import DeviceError, DivergenceError, TraceError
 from nnjit.graph import Commit, Graph, Ref, Spec, Value, placeholder
+from nnjit.graph.closure import Closure
 from nnjit.graph.node import detached
-from nnjit.graph.sketch import Sketch
 from nnjit.graph.trace import Trace, tracing
 from nnjit.graph.tree import Structure, flatten
-from nnjit.interruptions import Exclusive, fork_delayed
 from nnjit.ops.collective import Shard
 from nnjit.runtime.call import Call
 from nnjit.runtime.plan_cache import PlanCache, Prepared
 from nnjit.runtime.variables import Variable
+from nnjit.support.interruptions import Exclusive, fork_delayed
 
 COUNTER = Spec((), "int64")
 
@@ -161,11 +161,11 @@ class Executor(Exclusive):
 
 def _closed(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """A copy that outlasts the trace."""
-    sketch = Sketch(inputs, outputs, trace.effects, lambda node: node.trace is trace or isinstance(node.op, Ref))
-    for value in sketch.captured:
+    closure = Closure(inputs, outputs, trace.effects, lambda node: node.trace is trace or isinstance(node.op, Ref))
+    for value in closure.captured:
         value.require_in_reach()
         raise TraceError(f"In {trace.owner}, {value!r} is from another trace; pass it as an argument.")
-    return sketch.closed()
+    return closure.closed()
 
 
 def _place_variables(traced: Traced, engine: Engine) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nnjit.compiler import gradients
-from nnjit.compiler.control_gradients import zeros_for
 from nnjit.errors import ShapeError
 from nnjit.graph import Value, constant
 from nnjit.graph.graph import ancestors
 from nnjit.graph.state import Mutable, frame_for
 from nnjit.graph.trace import at_users_line
+from nnjit.transforms.autodiff import gradients
+from nnjit.transforms.control_gradients import zeros_for
 
 
 def checked_loss(loss: Any, user: str) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnjit.backends.layouts import natural
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import STORE
 from nnjit.errors import TraceError
 from nnjit.graph import Ref, Spec, Value

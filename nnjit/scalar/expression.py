@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from nnjit.errors import TraceError
-from nnjit.interruptions import fork_delayed
 from nnjit.scalar.primitives import PRIMITIVES, SYNONYMS
+from nnjit.support.interruptions import fork_delayed
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,9 +67,9 @@ class Formula:
     def pullback(self, position: int) -> Formula:
         """The gradient for one input, as a function of (the result's gradient, the result, the inputs)."""
         [result] = self.results
-        upstream, output = argument(self.arity), argument(self.arity + 1)
-        gradient = Formula("", 0, (derivative(result, argument(position), upstream),))
-        moves = {upstream: 0, output: 1} | {argument(index): index + 2 for index in range(self.arity)}
+        cotangent, output = argument(self.arity), argument(self.arity + 1)
+        gradient = Formula("", 0, (derivative(result, argument(position), cotangent),))
+        moves = {cotangent: 0, output: 1} | {argument(index): index + 2 for index in range(self.arity)}
         if result.operands:
             moves[result] = 1
         [moved] = gradient._substituted({old: Scalar(argument(new)) for old, new in moves.items()})

@@ -94,7 +94,7 @@ def _joined(condition: Expression, if_true: Results | None, if_false: Results | 
 
 def _is_possible(path: Path) -> bool:
     """False where comparisons contradict each other, as after `if x < 0: ... elif x >= 0: ...` with no `else`."""
-    demands = defaultdict(list)
+    constraints = defaultdict(list)
     for condition, outcome in path.items():
         if condition.kind in COMPARISONS:
             subject, other = condition.operands
@@ -102,8 +102,8 @@ def _is_possible(path: Path) -> bool:
             if subject.kind == "constant" or (other.kind != "constant" and id(other) < id(subject)):
                 subject, other, sign = other, subject, -1
             key, bound = (subject, other.value) if other.kind == "constant" else ((subject, other), 0.0)
-            demands[key].append((getattr(np, condition.kind), sign, bound, outcome))
-    for group in demands.values():
+            constraints[key].append((getattr(np, condition.kind), sign, bound, outcome))
+    for group in constraints.values():
         near = [math.nextafter(bound, to) for _, _, bound, _ in group for to in (-math.inf, bound, math.inf)]
         if not any(all(test(sign * x, sign * bound) == holds for test, sign, bound, holds in group) for x in near):
             return False

@@ -1,6 +1,6 @@
 """Nets as scikit-learn estimators."""
 
-from nnjit.extras import needed_for
+from nnjit.support.extras import needed_for
 
 with needed_for("nnjit.sklearn", install="scikit-learn"):
     from nnjit.sklearn.classifier import NetClassifier

@@ -14,7 +14,7 @@ from nnjit.compiler.settings import usable_cores
 from nnjit.errors import DataError, ShapeError
 from nnjit.nn.layers import Flatten, Linear, ReLU
 from nnjit.nn.module import Module, Sequential
-from nnjit.options import whole_length, whole_number
+from nnjit.support.options import whole_length, whole_number
 from nnjit.training.building import checked_seed
 
 

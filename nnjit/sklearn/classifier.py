@@ -14,10 +14,10 @@ from sklearn.utils.validation import column_or_1d
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value
 from nnjit.nn.losses import Loss
-from nnjit.options import listed, non_negative
 from nnjit.sklearn.estimator import NetEstimator
 from nnjit.sklearn.readout import Readout
 from nnjit.sklearn.tables import Table
+from nnjit.support.options import listed, non_negative
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

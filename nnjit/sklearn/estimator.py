@@ -19,9 +19,9 @@ from nnjit.graph import Value
 from nnjit.nn.module import Module, Sequential
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.schedules import RateLike
-from nnjit.options import flag, listed, real_number, whole_number
 from nnjit.sklearn import arguments, tables
 from nnjit.sklearn.tables import Table
+from nnjit.support.options import flag, listed, real_number, whole_number
 from nnjit.training import building
 from nnjit.training.callbacks import EarlyStopping, as_callbacks
 from nnjit.training.history import History

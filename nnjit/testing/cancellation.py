@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnjit.backends.reference import widened
-from nnjit.compiler.decompose import decomposition, has_decomposition
 from nnjit.graph import Constant, Graph, Node, Value
 from nnjit.ops.control import Control
+from nnjit.transforms.decompose import decomposition, has_decomposition
 
 NOISE, TRIALS = 1e-9, 4
 

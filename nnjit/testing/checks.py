@@ -8,13 +8,12 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnjit.backends.device import Settings
 from nnjit.backends.reference import widened
-from nnjit.compiler import gradients, new_engine, vjp
-from nnjit.compiler.decompose import decomposition, has_decomposition
+from nnjit.compiler import new_engine, vjp
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DataError
 from nnjit.graph import Node, Op, Value, constant
 from nnjit.ops.dispatch import as_array
-from nnjit.options import whole_number
+from nnjit.support.options import whole_number
 from nnjit.testing.cancellation import term_sizes
 from nnjit.testing.comparison import (
     ROUNDED_TOLERANCE,
@@ -26,6 +25,8 @@ from nnjit.testing.comparison import (
     traced,
 )
 from nnjit.testing.maker import Case, Recipe, samples
+from nnjit.transforms.autodiff import gradients
+from nnjit.transforms.decompose import decomposition, has_decomposition
 
 STEP = 1e-6  # of finite differences: in float64, both rounding and curvature then err by about 1e-10
 DIRECTIONS = 2

@@ -11,7 +11,7 @@ from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
 from nnjit.compiler import new_engine
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.plan import Plan
 from nnjit.compiler.store import STORE
 from nnjit.errors import DeviceError

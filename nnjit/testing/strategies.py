@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from nnjit.extras import needed_for
+from nnjit.support.extras import needed_for
 from nnjit.testing.maker import Maker, Recipe
 
 

@@ -18,10 +18,10 @@ from nnjit.ops import (
     elementwise,
     feed,
     index,
+    matrix_product,
     norm,
     plumbing,
     pool,
-    product,
     random,
     reduce,
     slices,
@@ -255,16 +255,16 @@ def _(make: Maker) -> Case:
 
 @row(feed.TakeBatch)
 def _(make: Maker) -> Case:
-    data, turns = make.floats(make.size(50), *make.shape(6)), make.size(4)
-    batches = make.random.integers(len(data), size=(turns, make.size(40)))
+    data, steps = make.floats(make.size(50), *make.shape(6)), make.size(4)
+    batches = make.random.integers(len(data), size=(steps, make.size(40)))
     data = make.choice(data, (100 * data).astype(np.int64), data > 0)
-    return Case(feed.TakeBatch(), [data, batches, np.array(make.size(turns) - 1)])
+    return Case(feed.TakeBatch(), [data, batches, np.array(make.size(steps) - 1)])
 
 
 @row(feed.Record)
 def _(make: Maker) -> Case:
-    turns, shape = make.size(5), make.shape(6)
-    return Case(feed.Record(), [make.floats(turns, *shape), np.array(make.size(turns) - 1), make.floats(*shape)])
+    steps, shape = make.size(5), make.shape(6)
+    return Case(feed.Record(), [make.floats(steps, *shape), np.array(make.size(steps) - 1), make.floats(*shape)])
 
 
 def _channels(make: Maker) -> tuple[Any, ...]:
@@ -316,12 +316,12 @@ def _(make: Maker) -> Case:
     return Case(LayerNormInputGradient(make.choice(0.01, 0.3)), list(_features(make)[:3]))
 
 
-@row(product.Matmul)
+@row(matrix_product.Matmul)
 def _(make: Maker) -> Case:
     stack, (height, depth, width) = make.shape(3), (make.size(50), make.size(300, least=0), make.size(80))
     left, right = ([make.choice(n, 1) for n in stack[make.size(len(stack), least=0) :]] for _ in range(2))
     a, b = make.floats(*left, height, depth), make.floats(*right, depth, width)
-    return Case(product.Matmul(), [a, _for_sums_of(depth, b)])
+    return Case(matrix_product.Matmul(), [a, _for_sums_of(depth, b)])
 
 
 def _cuttable(make: Maker) -> tuple[Any, ...]:

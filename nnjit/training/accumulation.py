@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.data.examples import Examples
 from nnjit.graph import Layout, Spec, Value, constant, scope
 from nnjit.nn.objective import Key
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.runtime.call import current_call, device_of, squared_norm
 from nnjit.runtime.variables import Variable
 from nnjit.scalar import where
-from nnjit.training.examples import Examples
 from nnjit.training.state import State
 from nnjit.training.tasks import whole_batch_gradients
 

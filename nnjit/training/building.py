@@ -11,7 +11,7 @@ from nnjit.nn.init import Initializer
 from nnjit.nn.module import as_module
 from nnjit.nn.network import Network
 from nnjit.nn.tracer import trace
-from nnjit.options import whole_length, whole_number
+from nnjit.support.options import whole_length, whole_number
 
 
 def traced(net: Any, input_shape: Any, input_dtype: Any, dtype: Any) -> tuple[Network, dict[str, Initializer]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import DataError
-from nnjit.options import listed, non_negative, real_number, require_arguments, whole_number
+from nnjit.support.options import listed, non_negative, real_number, require_arguments, whole_number
 from nnjit.training.trainer import Trainable
 
 HOOKS = ("on_train_begin", "on_step_end", "on_epoch_end", "on_train_end")

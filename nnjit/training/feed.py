@@ -18,9 +18,11 @@ import numpy as np
 from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.compiler.pool import Pool
 from nnjit.compiler.store import STORE
+from nnjit.data.columns import Column, Form
+from nnjit.data.examples import Examples
 from nnjit.errors import DivergenceError
 from nnjit.graph import Ref, Spec, Value, constant, scope
 from nnjit.graph.state import frame_for
@@ -29,8 +31,6 @@ from nnjit.ops.feed import Record, TakeBatch
 from nnjit.runtime.call import current_call
 from nnjit.runtime.executor import COUNTER
 from nnjit.runtime.variables import Variable
-from nnjit.training.columns import Column, Form
-from nnjit.training.examples import Examples
 from nnjit.training.tasks import Task
 from nnjit.training.trainer import Trainer
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from nnjit.display.progress import Progress
 from nnjit.errors import DivergenceError
 from nnjit.nn.objective import Statistics, joined
 from nnjit.training.callbacks import Callback
-from nnjit.training.display.progress import Progress
 from nnjit.training.history import History
 from nnjit.training.sources import Sources
 from nnjit.training.trainer import Trainable, Trainer

@@ -10,12 +10,12 @@ from typing import Any
 from nnjit.backends import notice
 from nnjit.distributed.group import Group
 from nnjit.errors import DataError
-from nnjit.options import flag_or_level, whole_number
+from nnjit.support.options import flag_or_level, whole_number
 from nnjit.training.callbacks import Callback, as_callbacks
 from nnjit.training.fit import Fit, fitting
 from nnjit.training.history import History
+from nnjit.training.parallel.coordinator import Coordinator, coordinating
 from nnjit.training.parallel.fit import GroupFit
-from nnjit.training.parallel.team import Team, teaming
 from nnjit.training.sources import Sources
 from nnjit.training.trainer import Trainable, Trainer
 
@@ -25,7 +25,7 @@ class FitCall:
     """The checked options of one call. `stack` closes when the call ends."""
 
     stack: ExitStack
-    team: Team | None
+    coordinator: Coordinator | None
     epochs: int
     batch_size: int
     shuffle: bool
@@ -34,13 +34,13 @@ class FitCall:
 
     def start(self, trainer: Trainer, seed: int) -> int | None:
         """The seed to shuffle by, or None for no shuffling. On a group it is rank 0's."""
-        seed = self.team.start(trainer, seed) if self.team else seed
+        seed = self.coordinator.start(trainer, seed) if self.coordinator else seed
         return seed if self.shuffle else None
 
     def run(self, trainer: Trainer, sources: Sources) -> History:
         parts = trainer, sources, self.callbacks
-        self.stack.enter_context(fitting(trainer.subject, self.team is not None))
-        return (GroupFit(*parts, self.team) if self.team else Fit(*parts)).run(self.epochs, self.verbose)
+        self.stack.enter_context(fitting(trainer.subject, self.coordinator is not None))
+        return (GroupFit(*parts, self.coordinator) if self.coordinator else Fit(*parts)).run(self.epochs, self.verbose)
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def fit_call(
     with subject._changing, ExitStack() as stack:
         call = FitCall(
             stack,
-            stack.enter_context(teaming(group, subject)) if group and group.size > 1 else None,
+            stack.enter_context(coordinating(group, subject)) if group and group.size > 1 else None,
             whole_number("epochs", epochs, least=0),
             whole_number("batch_size", batch_size),
             flag_or_level("shuffle", shuffle),

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nnjit.options import listed
-from nnjit.training.display.curves import curves
+from nnjit.support.options import listed
+from nnjit.training.inspection.curves import curves
 
 
 class History(Mapping[str, list[float]]):

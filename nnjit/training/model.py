@@ -11,44 +11,44 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from nnjit import saving
 from nnjit.compiler.settings import checked_settings
 from nnjit.compiler.store import STORE
+from nnjit.data.arrays import Names
+from nnjit.data.examples import Checker
+from nnjit.data.screens import Screens
+from nnjit.data.traced_inputs import listed_inputs, traced_inputs
 from nnjit.distributed.group import Group
 from nnjit.errors import DataError, DeviceError
-from nnjit.extras import needed_for
 from nnjit.graph import BATCH, scope
 from nnjit.graph.trace import TRACE
-from nnjit.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
+from nnjit.io import saving
+from nnjit.io.saving import Snapshot
+from nnjit.io.saving.file import checksum
 from nnjit.nn.init import initial_value
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.updater import Updater
-from nnjit.options import as_paths, checked_path, flag_or_level, unknown, whole_number
 from nnjit.runtime.call import current_call
 from nnjit.runtime.variables import Variable
-from nnjit.saving import Snapshot
-from nnjit.saving.file import checksum
+from nnjit.support.extras import needed_for
+from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
+from nnjit.support.options import as_paths, checked_path, flag_or_level, unknown, whole_number
 from nnjit.training import building, snapshots, tasks
-from nnjit.training.arrays import Names
-from nnjit.training.display import reports
-from nnjit.training.display.profile import Profile, profiled
-from nnjit.training.examples import Checker
 from nnjit.training.fit_call import fit_call
 from nnjit.training.history import History
+from nnjit.training.inspection import reports
+from nnjit.training.inspection.profile import Profile, profiled
 from nnjit.training.model_trainer import ModelTrainer
-from nnjit.training.parallel import likeness
+from nnjit.training.parallel import consistency
 from nnjit.training.parallel.saving import writing_once
 from nnjit.training.runtime import Runtime
-from nnjit.training.screens import Screens
 from nnjit.training.sources import Opener
 from nnjit.training.state import State, layer_prefix
-from nnjit.training.traced_inputs import listed_inputs, traced_inputs
 from nnjit.training.trainer import Trainable
 from nnjit.training.weights import checked_weights, traced_gradients
 
 if TYPE_CHECKING:
-    from nnjit.inference import Accumulator, Predictor
+    from nnjit.native import Accumulator, Predictor
 
 
 class Model(Trainable):
@@ -275,7 +275,7 @@ class Model(Trainable):
             examples = self._checker.inputs(x)
             size = None if batch_size is None else whole_number("batch_size", batch_size)
             if training:
-                outputs = runtime.run(runtime.task(tasks.rehearse), examples)
+                outputs = runtime.run(runtime.task(tasks.infer_in_training), examples)
             else:
                 outputs = runtime.run_by_rows(runtime.inference, examples, size)
             self._screens.learn(x, None, examples, runtime.kind_of(examples))
@@ -304,7 +304,7 @@ class Model(Trainable):
         """A snapshot on the CPU that `@njit` code can call, one sample at a time."""
         weights = self.state_dict()
         with fork_delayed():
-            from nnjit.inference import Predictor  # it loads Numba
+            from nnjit.native import Predictor  # it loads Numba
 
             return Predictor(self._network, weights)
 
@@ -312,7 +312,7 @@ class Model(Trainable):
         """As `predictor`, for an input that changes a little at a time. The first layer must be linear."""
         weights = self.state_dict()
         with fork_delayed():
-            from nnjit.inference import Accumulator
+            from nnjit.native import Accumulator
 
             return Accumulator(self._network, weights, max_depth)
 
@@ -362,7 +362,7 @@ class Model(Trainable):
         """
         path = checked_path(path)
         with fork_delayed(), needed_for("`export_onnx`", install="onnx"):
-            from nnjit.exporting import export
+            from nnjit.io.onnx import export
         with writing_once(self, path) as is_writer:
             if is_writer:
                 export(path, self._network, self._learnt())
@@ -378,7 +378,12 @@ class Model(Trainable):
         self.load_state_dict(learnt)
 
     def _fingerprint(self) -> object:
-        return checksum("", self._state.read()), likeness.of_settings([self._updater]), self._state.steps, self._epochs
+        return (
+            checksum("", self._state.read()),
+            consistency.of_settings([self._updater]),
+            self._state.steps,
+            self._epochs,
+        )
 
     def _snapshot(self) -> Snapshot:
         with self._changing:

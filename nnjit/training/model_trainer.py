@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnjit.data.examples import Checker
 from nnjit.nn.network import row_of
 from nnjit.nn.objective import Statistics
 from nnjit.nn.updater import Updater
@@ -14,8 +15,7 @@ from nnjit.runtime.call import location_of
 from nnjit.runtime.variables import Variable
 from nnjit.training import tasks
 from nnjit.training.accumulation import GradientSums, add_batch, update_from_sums
-from nnjit.training.examples import Checker
-from nnjit.training.parallel import likeness
+from nnjit.training.parallel import consistency
 from nnjit.training.tasks import Task
 from nnjit.training.trainer import Trainer
 
@@ -74,8 +74,8 @@ class ModelTrainer(Trainer):
     def variables(self) -> Sequence[Variable]:
         return [self.runtime.state.key]
 
-    def facts(self) -> likeness.Facts:
-        return likeness.of_model(self.runtime.state) | {"`accumulate`": self.batches_per_update}
+    def facts(self) -> consistency.Facts:
+        return consistency.of_model(self.runtime.state) | {"`accumulate`": self.batches_per_update}
 
     def close(self) -> None:
         """The plans over the sums would keep those alive."""

@@ -12,13 +12,13 @@ import numpy as np
 from nnjit.backends import host_memory
 from nnjit.backends.device import Array
 from nnjit.compiler.pool import Pool
+from nnjit.data.columns import Column, Form
+from nnjit.data.examples import Examples
 from nnjit.graph import Value
 from nnjit.nn.objective import SIZES, Statistics, joined
 from nnjit.runtime.executor import Executor, Traced
 from nnjit.runtime.variables import Buffer, Variable
 from nnjit.training import tasks
-from nnjit.training.columns import Column, Form
-from nnjit.training.examples import Examples
 from nnjit.training.state import State
 from nnjit.training.tasks import NewBuffer, Task, WeightGradient
 from nnjit.training.weights import checked_gradients

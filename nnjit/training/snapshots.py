@@ -3,15 +3,15 @@
 import warnings
 from typing import Any
 
-from nnjit import saving
 from nnjit.backends.devices import canonical, open_device
 from nnjit.compiler.settings import checked_settings
 from nnjit.compiler.store import STORE
+from nnjit.data.examples import Checker
 from nnjit.errors import DeviceError, FormatError
+from nnjit.io import saving
+from nnjit.io.saving import Snapshot
+from nnjit.io.saving.file import FORMAT, FORMATS
 from nnjit.nn.optim import own_optimizer
-from nnjit.saving import Snapshot
-from nnjit.saving.file import FORMAT, FORMATS
-from nnjit.training.examples import Checker
 from nnjit.training.state import State
 
 

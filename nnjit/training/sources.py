@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.random import default_rng
 
+from nnjit.data.columns import Column
+from nnjit.data.examples import Checker, Examples
 from nnjit.errors import DataError
 from nnjit.nn.objective import Statistics
-from nnjit.options import real_number
-from nnjit.training.columns import Column
-from nnjit.training.examples import Checker, Examples
+from nnjit.support.options import real_number
 from nnjit.training.feed import Feed, completed, feeding
 from nnjit.training.model_trainer import ModelTrainer
 from nnjit.training.runtime import sized

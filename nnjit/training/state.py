@@ -13,12 +13,12 @@ from nnjit.backends.registry import needs_kernel
 from nnjit.compiler import new_engine
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.estimate import leaders
-from nnjit.compiler.place import AutoDevices, Location
+from nnjit.compiler.passes.place import AutoDevices, Location
 from nnjit.compiler.store import STORE, host_bytes
 from nnjit.graph import Graph, Input, Ref, Value, constant, placeholder
 from nnjit.graph.node import detached
 from nnjit.graph.trace import tracing
-from nnjit.nn.modal import Mode
+from nnjit.nn.modes import Mode
 from nnjit.nn.network import Network
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer

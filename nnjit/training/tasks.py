@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nnjit.data.examples import Examples
 from nnjit.graph import Layout, Value
 from nnjit.nn.objective import Key
 from nnjit.ops.collective import Shard
 from nnjit.runtime.call import current_call
 from nnjit.runtime.gradients import loss_gradients, or_zeros, pull_back
-from nnjit.training.examples import Examples
 from nnjit.training.state import State
 
 
@@ -64,7 +64,7 @@ def infer(state: State, batch: Examples[Value], positions: Sequence[int]) -> dic
     return {position: activations[position] for position in positions}
 
 
-def rehearse(state: State, batch: Examples[Value]) -> dict[int, Value]:
+def infer_in_training(state: State, batch: Examples[Value]) -> dict[int, Value]:
     """The net's outputs as the next training step would have them. Nothing changes."""
     outputs = _outputs(state, batch, training=True)
     _set_buffers_aside(state)

@@ -12,16 +12,16 @@ import numpy as np
 from nnjit.compiler.pool import Pool
 from nnjit.distributed.group import Group
 from nnjit.graph import Layout
-from nnjit.interruptions import Exclusive
 from nnjit.nn.objective import Statistics
 from nnjit.nn.updater import Updater
 from nnjit.runtime.executor import Executor
 from nnjit.runtime.variables import Variable
+from nnjit.support.interruptions import Exclusive
 from nnjit.training.history import History
 from nnjit.training.tasks import Task
 
 if TYPE_CHECKING:
-    from nnjit.training.parallel.likeness import Facts
+    from nnjit.training.parallel.consistency import Facts
 
 
 class Trainable(Exclusive):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.data.arrays import host_array
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value
 from nnjit.nn.module import is_within
 from nnjit.nn.network import Network
 from nnjit.ops.assignment import assignable
-from nnjit.options import as_paths, listed, unknown
-from nnjit.training.arrays import host_array
+from nnjit.support.options import as_paths, listed, unknown
 
 
 def checked_weights(network: Network, given: Mapping[str, Any], skip: Iterable[str]) -> dict[str, np.ndarray]:

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from nnjit import ops
 from nnjit.backends.device import Settings
-from nnjit.compiler import gradients, new_engine
-from nnjit.compiler.place import Location
+from nnjit.compiler import new_engine
+from nnjit.compiler.passes.place import Location
 from nnjit.graph import Graph, Ref, Spec, constant, placeholder, scope
 from nnjit.ops.elementwise import update
+from nnjit.transforms.autodiff import gradients
 
 DTYPE = np.dtype("float32")
 

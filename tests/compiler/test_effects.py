@@ -6,7 +6,7 @@ import pytest
 from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
-from nnjit.compiler.place import Location
+from nnjit.compiler.passes.place import Location
 from nnjit.graph import Graph, Ref, Spec, placeholder, scope
 from nnjit.ops.elementwise import update
 from tests.checks import assert_close

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from nnjit.compiler.effects import version_variables
 
 from nnjit.backends.device import ALIGNMENT
-from nnjit.compiler.fold import fold_constants
-from nnjit.compiler.fuse import fuse_epilogues
-from nnjit.compiler.layout import lay_out
 from nnjit.compiler.memory import plan_memory
-from nnjit.compiler.place import insert_transfers
+from nnjit.compiler.passes.fold import fold_constants
+from nnjit.compiler.passes.fuse import fuse_epilogues
+from nnjit.compiler.passes.layout import lay_out
+from nnjit.compiler.passes.place import insert_transfers
 from nnjit.graph import Constant
 from nnjit.ops.plumbing import Transfer
 from tests.checks import assert_close

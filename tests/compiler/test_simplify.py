@@ -5,9 +5,9 @@ import pytest
 
 from nnjit import ops
 from nnjit.backends.reference import interpret
-from nnjit.compiler import gradients
-from nnjit.compiler.simplify import pool_before_relu, sum_before_unpooling
+from nnjit.compiler.passes.simplify import pool_before_relu, sum_before_unpooling
 from nnjit.graph import Graph, Spec, placeholder
+from nnjit.transforms.autodiff import gradients
 
 
 def with_gradients(graph):

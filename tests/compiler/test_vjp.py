@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 
 import nnjit as nj
-from nnjit.compiler import gradients
 from nnjit.graph import Graph, constant
+from nnjit.transforms.autodiff import gradients
 from tests.checks import assert_close
 from tests.compiler.graphs import programs
 

@@ -9,11 +9,11 @@ import nnjit as nj
 from nnjit.backends.device import Settings
 from nnjit.backends.registry import CHAINS
 from nnjit.compiler import new_engine
-from nnjit.compiler.decompose import decomposition
 from nnjit.kernels import Op, kernel
 from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
 from nnjit.testing import Case
 from nnjit.testing.comparison import traced
+from nnjit.transforms.decompose import decomposition
 from tests.checks import assert_close, check_layer, check_op, gradcheck
 from tests.extending.test_testing import Triple, triple
 from tests.nets import floats

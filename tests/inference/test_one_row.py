@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import nnjit as nj
 from nnjit.backends.cpu.kernels.few_rows import MOST_ROWS
+from nnjit.data.examples import Checker
 from nnjit.ops.dense import Linear
 from nnjit.testing import Case
-from nnjit.training.examples import Checker
 from tests.checks import assert_close, check_op
 from tests.inference.nets import FEATURES, floats, list_model, mlp, model_of
 

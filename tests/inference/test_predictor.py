@@ -14,10 +14,10 @@ from numba.core.errors import TypingError
 
 import nnjit as nj
 from nnjit.backends.cache import statistics
-from nnjit.compiler.fold_norms import fold_batch_norms
-from nnjit.inference.frozen import inference_graph
-from nnjit.inference.grouping import MOST_ROWS, rows_in_a_group
+from nnjit.compiler.passes.fold_norms import fold_batch_norms
 from nnjit.kernels import Op, kernel
+from nnjit.native.frozen import inference_graph
+from nnjit.native.grouping import MOST_ROWS, rows_in_a_group
 from nnjit.ops.norm import BatchNorm
 from tests.checks import assert_close
 from tests.inference.nets import FEATURES, floats, list_model, mlp, model_of, with_statistics

@@ -92,5 +92,5 @@ def test_copies_work_from_prange_and_are_freed(runs):
 
 
 def test_importing_nnjit_leaves_this_package_for_later():
-    code = "import sys, nnjit; sys.exit('nnjit.inference' in sys.modules)"
+    code = "import sys, nnjit; sys.exit('nnjit.native' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0

@@ -8,10 +8,10 @@ import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
-from nnjit.exporting import file
-from nnjit.exporting.export import FLOAT32_ONLY
-from nnjit.exporting.rules import model_body, obstacles
 from nnjit.graph import Graph, Spec, placeholder
+from nnjit.io.onnx import file
+from nnjit.io.onnx.export import FLOAT32_ONLY
+from nnjit.io.onnx.rules import model_body, obstacles
 from tests.checks import assert_close
 
 BATCH_SIZES = 1, 2, 7

@@ -229,7 +229,7 @@ def gradients_are_not_copied(group):
 
 
 def ranks_with_their_own_pace(group):
-    with mock.patch.object(feed, "BURST_SECONDS", 10.0 * group.rank):
+    with mock.patch.object(feed, "CHUNK_SECONDS", 10.0 * group.rank):
         assert_matches_one_process(group, classifier(), *data(), batch_size=4, epochs=2)
 
 
@@ -321,7 +321,7 @@ def on_two_devices_each(group):
 def one_transfer_each_way_a_step(group):
     model, counts = classifier(device="cuda"), []
     for steps in 6, 6, 11:  # the first makes the plan, and the others are a burst each
-        with gpu_rig.counting() as during, mock.patch.object(feed, "BURST_SECONDS", 1e6):
+        with gpu_rig.counting() as during, mock.patch.object(feed, "CHUNK_SECONDS", 1e6):
             model.fit(*data(11 * steps), batch_size=11, verbose=False, group=group)
         counts.append(during)
     more = counts[2] - counts[1]

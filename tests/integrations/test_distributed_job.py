@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit import saving
 from nnjit.compiler import settings
 from nnjit.distributed import files
+from nnjit.io import saving
 from tests.integrations.ranks import finished, of_every_rank, run_on, run_script, start_script
 from tests.integrations.test_distributed import (
     assert_matches_one_process,
@@ -278,7 +278,7 @@ def own_and_shared_paths_in_turn(group):
 
 def checkpoints_of_a_lone_fit_wait_for_nobody(group):
     model, path = trained(group), f"lone-{group.rank}.model"
-    with mock.patch.object(group._mail, "peek", side_effect=AssertionError("It waits.")):
+    with mock.patch.object(group._messages, "peek", side_effect=AssertionError("It waits.")):
         fit(None, model, *data(11 + group.rank), callbacks=[nj.callbacks.Checkpoint(path)])
     assert bits(nj.load(path, device="cpu")) == bits(model)
     assert model._group is group
@@ -286,7 +286,7 @@ def checkpoints_of_a_lone_fit_wait_for_nobody(group):
 
 def only_rank_zero_exports(group):
     model = trained(group)
-    with mock.patch("nnjit.exporting.file.write_atomically", wraps=saving.file.write_atomically) as write:
+    with mock.patch("nnjit.io.onnx.file.write_atomically", wraps=saving.file.write_atomically) as write:
         model.export_onnx("model.onnx")
     assert Path("model.onnx").is_file()
     assert of_every_rank(write.call_count) == [1] + [0] * (group.size - 1)

@@ -104,7 +104,7 @@ def fit(epochs, seconds):
     def wait(epoch, logs):
         clock.monotonic.return_value += seconds / epochs
     model.fit(x, y, epochs=epochs, callbacks=wait)
-with mock.patch("nnjit.training.display.progress.time", clock):
+with mock.patch("nnjit.display.progress.time", clock):
     for _ in range(300):
         fit(1, 0)
     fit(2, 5), fit(3, 5), fit(1, 0), fit(4, 0)

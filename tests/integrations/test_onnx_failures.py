@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import nnjit as nj
-from nnjit.exporting import file
+from nnjit.io.onnx import file
 from nnjit.kernels import Op
 from tests.checks import assert_close
 from tests.extending.test_decompose import Given

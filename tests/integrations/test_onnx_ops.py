@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 
 import nnjit as nj
 from nnjit.backends.reference import interpret
-from nnjit.compiler.decompose import has_decomposition
-from nnjit.exporting.primitives import FORMS
-from nnjit.exporting.rules import REFUSALS, RULES, SOURCES
 from nnjit.graph import Op
-from nnjit.nn.modal import Modal
+from nnjit.io.onnx.primitives import FORMS
+from nnjit.io.onnx.rules import REFUSALS, RULES, SOURCES
+from nnjit.nn.modes import ModeDependent
 from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
 from nnjit.testing import cases
 from nnjit.testing.table import ROWS
+from nnjit.transforms.decompose import has_decomposition
 from tests.checks import assert_close
 from tests.compiler.graphs import programs
 from tests.control.programs import PYTHON, Program, matrices
@@ -43,7 +43,7 @@ def test_every_op_has_a_rule_or_a_reason():
     only_in_training = {elementwise.Update, norm.Pooled, reduce.SquaredNorm}
     never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
     decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys()
-    groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(Modal), never_in_a_net]
+    groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(ModeDependent), never_in_a_net]
     assert set().union(*groups) == leaves(Op)
     assert sum(map(len, groups)) == len(leaves(Op))
 

@@ -4,9 +4,9 @@ import inspect
 
 import nnjit as nj
 from nnjit.distributed.group import Group
-from nnjit.inference import Accumulator, Predictor
+from nnjit.native import Accumulator, Predictor
 from nnjit.programs.functions import Function
-from nnjit.training.display.profile import Profile
+from nnjit.training.inspection.profile import Profile
 
 ON_FIRST_USE = ("sklearn",)
 RETURNED = (Predictor, Accumulator, Profile, Function, Group)  # users are handed these, and never make them

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from nnjit import DataError, ShapeError, TraceError, ops
 from nnjit.graph import BATCH, Spec, placeholder
-from nnjit.ops import conv, dense, index, norm, pool, product, random, reduce, slices
+from nnjit.ops import conv, dense, index, matrix_product, norm, pool, random, reduce, slices
 from nnjit.testing import cases
 from nnjit.testing.table import ROWS
 
@@ -100,7 +100,7 @@ def test_message(mistake, error, message):
         mistake()
 
 
-MODULES = {module.__name__ for module in (conv, dense, index, norm, pool, product, random, reduce, slices)}
+MODULES = {module.__name__ for module in (conv, dense, index, norm, pool, matrix_product, random, reduce, slices)}
 MODULES |= {"nnjit.ops.layer_norm", "nnjit.ops.softmax"}  # their functions hide them in `nnjit.ops`
 
 

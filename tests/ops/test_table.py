@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 import nnjit as nj
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
-from nnjit.compiler import gradients
-from nnjit.compiler.decompose import has_decomposition
 from nnjit.graph import BATCH, Constant, Input, Node, Op, Spec, Variable, constant, placeholder
 from nnjit.graph.sources import BatchRange
-from nnjit.inference.grouping import may_mix_rows
-from nnjit.nn.modal import Modal
+from nnjit.native.grouping import may_mix_rows
+from nnjit.nn.modes import ModeDependent
 from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse
 from nnjit.ops.control import Control
 from nnjit.ops.layer_norm import LayerNorm
@@ -25,13 +23,15 @@ from nnjit.testing.checks import is_differentiable, run_decomposed
 from nnjit.testing.comparison import run
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
+from nnjit.transforms.autodiff import gradients
+from nnjit.transforms.decompose import has_decomposition
 from tests.checks import assert_function_matches_reference, assert_matches_reference, check_op, gradcheck
 
 WITHOUT_GRADIENT = {
     "it has no inputs": (Input, Constant, Variable, BatchRange, jumps.Slot),
     "it changes state, or fetches the data": (elementwise.Update, feed.Record, feed.TakeBatch),
     "it is added after differentiation": (jumps.Jump, plumbing.Fused),
-    "it becomes other ops before differentiation": (Modal,),
+    "it becomes other ops before differentiation": (ModeDependent,),
     "its graphs are differentiated, by compiler/control_gradients.py": (Control,),
 }
 # One op of each family of backward ops.

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import nnjit as nj
-from nnjit.saving.file import checksum
+from nnjit.io.saving.file import checksum
 from tests.saving import sample
 
 STRANGERS = [None, True, -1, 0, 1, 2**31, 2**63, 10**30, 0.5, -1e300, "", "x", [], [[]], [0], {}]

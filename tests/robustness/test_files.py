@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import save
 
 import nnjit as nj
-from nnjit.saving import limits
+from nnjit.io.saving import limits
 from tests.gpu_rig import run_python
 from tests.nets import assert_same, mlp
 from tests.robustness.fuzzing import contents, forge

@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 import nnjit as nj
-from nnjit.training.display.tables import Notes, Report
+from nnjit.display.tables import Notes, Report
 from tests.nets import floats
 
 MARKUP = "</td></table><img src=x onerror='alert(\"&amp;\")'><!--"

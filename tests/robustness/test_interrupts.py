@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.interruptions import ctrl_c_delayed
+from nnjit.support.interruptions import ctrl_c_delayed
 from tests.nets import assert_same, blobs, floats, mlp, stateful
 
 

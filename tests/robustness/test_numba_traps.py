@@ -102,7 +102,7 @@ def test_an_upgrade_recompiles_a_users_cached_function(tmp_path):
     shutil.copytree(Path(nj.__file__).parent, tmp_path / "nnjit")
     (script := tmp_path / "main.py").write_text(USERS_CACHED_FUNCTION)
     assert run_script(script) + run_script(script) == ["1", "0"]
-    with (tmp_path / "nnjit/inference/predictor.py").open("a") as source:
+    with (tmp_path / "nnjit/native/predictor.py").open("a") as source:
         source.write("# a later release\n")
     assert run_script(script) == ["1"]
 

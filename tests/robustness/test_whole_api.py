@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import nnjit as nj
-from nnjit import saving
-from nnjit.training.display.tables import Report
+from nnjit.display.tables import Report
+from nnjit.io import saving
 from tests.checks import assert_within
 from tests.nets import assert_same, blobs, floats
 

@@ -12,10 +12,10 @@ import numpy as np
 
 import nnjit as nj
 from nnjit import ops
+from nnjit.io.saving import Snapshot
+from nnjit.io.saving.file import FORMAT
+from nnjit.io.saving.kinds import KINDS
 from nnjit.ops.norm import batch_norm_training
-from nnjit.saving import Snapshot
-from nnjit.saving.file import FORMAT
-from nnjit.saving.kinds import KINDS
 from nnjit.scalar.primitives import PRIMITIVES
 
 FOLDER = Path(__file__).parent

@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 import nnjit as nj
 from nnjit.graph import Op
-from nnjit.saving.file import FORMAT
-from nnjit.saving.kinds import KINDS, saved_name
+from nnjit.io.saving.file import FORMAT
+from nnjit.io.saving.kinds import KINDS, saved_name
 from nnjit.testing.table import ROWS
 from tests.saving import sample
 

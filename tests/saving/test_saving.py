@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import nnjit as nj
 from nnjit.graph import Op
-from nnjit.saving.file import checksum
+from nnjit.io.saving.file import checksum
 from tests.checks import assert_close
 from tests.gpu_rig import run_python
 from tests.nets import assert_near, assert_same, blobs, cnn, floats, mlp, stateful

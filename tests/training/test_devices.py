@@ -50,7 +50,7 @@ def test_a_cnn_on_the_gpu_tracks_the_cpus_loss_curve(cuda):
 
 
 def test_a_step_is_one_replay_and_nothing_else(rig, monkeypatch):
-    monkeypatch.setattr("nnjit.training.feed.BURST_SECONDS", 1e9)  # the emulator is slow
+    monkeypatch.setattr("nnjit.training.feed.CHUNK_SECONDS", 1e9)  # the emulator is slow
     model, counts = digit_model(cnn(), "cuda"), {}
     model.fit(X[:256], Y[:256], batch_size=4, verbose=False)
     for batches in 40, 60:

@@ -7,8 +7,8 @@ import pytest
 import nnjit as nj
 from benchmarks.resnet import ResNet18
 from nnjit.backends.cache import statistics
-from nnjit.training.display.drawing.diagram import diagram_of
-from nnjit.training.display.drawing.layout import Box, laid_out
+from nnjit.training.inspection.drawing.diagram import diagram_of
+from nnjit.training.inspection.drawing.layout import Box, laid_out
 from tests.control.nets import Recurrent
 from tests.nets import cnn
 
@@ -106,8 +106,8 @@ def test_a_loop_is_a_band_with_an_arrow_back(cuda):
     assert {names(card): card.bands[0].title for card in drawn.cards if card.bands} == dict.fromkeys(
         ["scan", "from_input", "from_state", "add tanh"], "for each of 5 rows"
     )
-    assert {("add tanh", "scan", "next turn"), ("scan", "from_state", "transfer")} <= arrows(drawn)
-    assert [arrow.note for arrow in drawn.arrows if arrow.goes_back] == ["next turn"]
+    assert {("add tanh", "scan", "next iteration"), ("scan", "from_state", "transfer")} <= arrows(drawn)
+    assert [arrow.note for arrow in drawn.arrows if arrow.goes_back] == ["next iteration"]
 
 
 def test_a_branch_shows_its_test_and_both_ways():

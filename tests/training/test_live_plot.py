@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from nnjit.training.display import live_plot
+from nnjit.training import live_plot
 from tests.nets import assert_same, blobs, mlp
 
 matplotlib.use("agg")
@@ -78,7 +78,7 @@ def test_a_lone_step_can_be_seen():
 
 
 def test_without_matplotlib_there_is_a_hint(monkeypatch):
-    painters = "matplotlib", "nnjit.training.display.drawing.painting"
+    painters = "matplotlib", "nnjit.training.inspection.drawing.painting"
     for name in [name for name in sys.modules if name.startswith(painters)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -27,7 +27,7 @@ from numba.core.serialize import runtime_build_excinfo_struct
 from nnjit.backends.cache import cached, compiling
 from nnjit.backends.cpu import host
 from nnjit.backends.fingerprint import fingerprint
-from nnjit.interruptions import fork_delayed
+from nnjit.support.interruptions import fork_delayed
 
 WORD = ir.IntType(64)
 OTHER_FAILURE = 1  # an entry's result when Numba has no description of what went wrong

@@ -41,7 +41,7 @@ def _failure(function: Any, status: Any) -> DeviceError:
     return DeviceError(f"{function.__name__} failed with {status.name}: {reason.decode()}")
 
 
-class Function(NamedTuple):
+class LoadedKernel(NamedTuple):
     """A loaded kernel, with the limits that its registers, launch bounds and static arrays set."""
 
     handle: Any
@@ -52,7 +52,7 @@ class Function(NamedTuple):
 
 
 class PackedLaunch(NamedTuple):
-    function: Function
+    function: LoadedKernel
     launch: Launch
     words: np.ndarray
     pointers: np.ndarray  # to each of the words, as the driver wants them
@@ -87,7 +87,7 @@ class DriverContext(Context):
                 + 'Use a newer card, or device="cpu".'
             )
         self._context: Any = None
-        self._functions: dict[tuple[Kernel | str, str], Function] = {}
+        self._functions: dict[tuple[Kernel | str, str], LoadedKernel] = {}
         self._staging: collections.deque[Staging] = collections.deque()
         self._releases: collections.deque[Callable[[], object]] = collections.deque()
         self._lock, self._starting = threading.Lock(), threading.Lock()
@@ -203,7 +203,7 @@ class DriverContext(Context):
             raise
         return call(cu.cuStreamEndCapture, stream)
 
-    def _function(self, launch: Launch) -> Function:
+    def _function(self, launch: Launch) -> LoadedKernel:
         signature = tuple(map(numba_type, launch.args))
         identity = compile.identity(launch.kernel, signature)
         own_key = launch.kernel, identity[1]  # for one with dependencies, in which equal kernels may differ
@@ -215,7 +215,7 @@ class DriverContext(Context):
             function = self._functions[own_key if image.dependencies else identity] = self._load(image)
         return function
 
-    def _load(self, image: compile.Image) -> Function:
+    def _load(self, image: compile.Image) -> LoadedKernel:
         handle = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image.code), image.entry.encode())
         attribute = cu.CUfunction_attribute
         max_threads = call(cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
@@ -223,9 +223,9 @@ class DriverContext(Context):
         # A kernel gets over 48 KB only by asking. This is a ceiling: each launch takes just what it needs.
         dynamic = self.shared_bytes() - static
         call(cu.cuFuncSetAttribute, handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
-        return Function(handle, max_threads, dynamic, image.is_cooperative, image.dependencies)
+        return LoadedKernel(handle, max_threads, dynamic, image.is_cooperative, image.dependencies)
 
-    def _resident(self, function: Function, launch: Launch) -> int:
+    def _resident(self, function: LoadedKernel, launch: Launch) -> int:
         """How many blocks of this launch the GPU can run at the same time."""
         with self._current():
             block = math.prod(launch.block), launch.shared

@@ -8,7 +8,7 @@ from nnjit.graph import Value
 from nnjit.nn.layers.base import Layer, layer
 from nnjit.ops import activation
 from nnjit.ops.checks import normal_axis
-from nnjit.options import positive, real_number
+from nnjit.support.options import positive, real_number
 
 
 class Identity(Layer):

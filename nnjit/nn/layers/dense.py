@@ -8,7 +8,7 @@ from nnjit.errors import DataError
 from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike, Normal, as_initializer, by_fan_in
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
-from nnjit.options import flag, whole_length
+from nnjit.support.options import flag, whole_length
 
 
 class Affine(Layer):

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 from nnjit import ops
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value, constant
-from nnjit.graph.trace import at_users_line, enclosing, turns
+from nnjit.graph.trace import at_users_line, enclosing, iterations
 from nnjit.nn.layers.base import Layer, layer, require_rank
-from nnjit.nn.modal import Dropping, Normalizing
+from nnjit.nn.modes import Dropping, Normalizing
 from nnjit.ops.dispatch import as_array
 from nnjit.ops.elementwise import elementwise
-from nnjit.options import fraction, positive
+from nnjit.support.options import fraction, positive
 
 
 @layer
@@ -74,7 +74,7 @@ class Dropout(Layer):
         fraction("p", self.p)
 
     def forward(self, x: Value) -> Value:
-        return Dropping(float(self.p), next(self._tracer().streams))(x, *turns())
+        return Dropping(float(self.p), next(self._tracer().streams))(x, *iterations())
 
 
 @layer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nnjit import ops
 from nnjit.graph import Value
 from nnjit.nn.layers.base import Layer, layer
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 
 class Flatten(Layer):

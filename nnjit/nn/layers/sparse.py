@@ -9,7 +9,7 @@ from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike
 from nnjit.nn.layers.base import layer, require_rank
 from nnjit.nn.layers.dense import Affine
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 
 @layer

@@ -12,7 +12,7 @@ from nnjit.nn.init import InitializerLike
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine
 from nnjit.ops.window import PairLike, padding_setting
-from nnjit.options import whole_length
+from nnjit.support.options import whole_length
 
 SHAPES = {1: "(batch, channels, length)", 2: "(batch, channels, height, width)"}
 

@@ -10,9 +10,9 @@ import numpy as np
 from nnjit.errors import DivergenceError
 from nnjit.nn.objective import Statistics
 from nnjit.training.feed import Chunk, completed
-from nnjit.training.parallel import likeness
-from nnjit.training.parallel.likeness import Facts
-from nnjit.training.parallel.team import Team
+from nnjit.training.parallel import consistency
+from nnjit.training.parallel.consistency import Facts
+from nnjit.training.parallel.coordinator import Coordinator
 from nnjit.training.runtime import sized
 from nnjit.training.sources import Batches, Rows, Source
 from nnjit.training.trainer import Trainer
@@ -21,7 +21,7 @@ from nnjit.training.trainer import Trainer
 @dataclass
 class SharedRows:
     rows: Rows
-    team: Team
+    coordinator: Coordinator
 
     @property
     def steps(self) -> int:
@@ -30,22 +30,22 @@ class SharedRows:
     @property
     def facts(self) -> Facts:
         feed, chosen = self.rows.feed, self.rows.chosen
-        return likeness.of_data(feed.holdings.filled(feed.columns)) | {
+        return consistency.of_data(feed.holdings.filled(feed.columns)) | {
             "`batch_size`": self.rows.batch_size,
             "`shuffle`": self.rows.shuffle_seed is not None,
             "the number of rows that `validation_split` leaves": None if chosen is None else int(chosen.sum()),
         }
 
     def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
-        rows, team = self.rows, self.team
-        for chunk in rows.feed.run(team.task, rows.order(epoch), rows.batch_size, period, team.agreeing):
-            yield from team.pooled(chunk)
+        rows, coordinator = self.rows, self.coordinator
+        for chunk in rows.feed.run(coordinator.task, rows.order(epoch), rows.batch_size, period, coordinator.agreeing):
+            yield from coordinator.pooled(chunk)
 
     def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
-        group = self.team.group
+        group = self.coordinator.group
         numbers = np.array_split(self.rows.numbers(), group.size)[group.rank]
         own = list(self.rows.feed.run(lambda batch: trainer.validation_task(), numbers, trainer.validation_batch))
-        return completed(chunk for chunks in self.team.gather("validation", own) for chunk in chunks)
+        return completed(chunk for chunks in self.coordinator.gather("validation", own) for chunk in chunks)
 
 
 @dataclass
@@ -53,7 +53,7 @@ class SharedBatches:
     """Every rank goes through all the batches."""
 
     batches: Batches
-    team: Team
+    coordinator: Coordinator
 
     @property
     def steps(self) -> int | None:
@@ -64,36 +64,42 @@ class SharedBatches:
         return {f"the number of batches in `{self.batches.name}`": self.steps}
 
     def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
-        team, runtime, goes_on = self.team, self.batches.runtime, f"whether `{self.batches.name}` has another batch"
+        coordinator, runtime, goes_on = (
+            self.coordinator,
+            self.batches.runtime,
+            f"whether `{self.batches.name}` has another batch",
+        )
         for examples in self.batches.checked():
-            task, kind = team.task(examples.rows), runtime.kind_of(examples)
+            task, kind = coordinator.task(examples.rows), runtime.kind_of(examples)
             runtime.prepare(task, kind, examples.rows)  # an error in planning can still be told to the other ranks
             parts = zip(examples.flat, task.rows_taken(examples, examples.rows), strict=True)
             arrays = [column.take(slice(rows.start, rows.stop)) for column, rows in parts]
-            with team.agreeing(1, {goes_on: True} | likeness.of_data(examples)):
+            with coordinator.agreeing(1, {goes_on: True} | consistency.of_data(examples)):
                 try:
                     chunk = Chunk(runtime.run_arrays(task, kind, arrays) | sized(examples.rows), 1, None)
                 except DivergenceError as error:
                     chunk = Chunk({}, 0, str(error))
-            yield from team.pooled(chunk)
-        with team.agreeing(0, {goes_on: False}):  # in case another rank has more
+            yield from coordinator.pooled(chunk)
+        with coordinator.agreeing(0, {goes_on: False}):  # in case another rank has more
             pass
 
     def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
         """The ranks take whole batches in turn."""
-        group, own, facts = self.team.group, {}, Facts()
+        group, own, facts = self.coordinator.group, {}, Facts()
         for number, examples in enumerate(self.batches.checked()):
-            facts |= likeness.of_data(examples) if number == 0 else {}
+            facts |= consistency.of_data(examples) if number == 0 else {}
             facts[f"the rows in batch {number} of `{self.batches.name}`"] = examples.rows
             if number % group.size == group.rank:
                 own[number] = self.batches.runtime.evaluate(examples)
-        self.team.require_alike("validation", facts)
-        scores = {number: score for theirs in self.team.gather("validation", own) for number, score in theirs.items()}
+        self.coordinator.require_alike("validation", facts)
+        scores = {
+            number: score for theirs in self.coordinator.gather("validation", own) for number, score in theirs.items()
+        }
         return (scores[number] for number in sorted(scores))
 
 
-def shared(source: Source, team: Team) -> SharedRows | SharedBatches:
+def shared(source: Source, coordinator: Coordinator) -> SharedRows | SharedBatches:
     if isinstance(source, Rows):
-        return SharedRows(source, team)
+        return SharedRows(source, coordinator)
     assert isinstance(source, Batches)
-    return SharedBatches(source, team)
+    return SharedBatches(source, coordinator)

@@ -21,8 +21,8 @@ from nnjit.backends.cpu.kernels.images import (
     padded_images,
     tap_offsets,
 )
+from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, Launch, chunks
-from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import images_by_filters, images_by_images
 from nnjit.backends.registry import Call, kernel
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
@@ -45,7 +45,7 @@ def _launch_groups(
 
 @kernel(Conv2d, "cpu", layouts=images_by_filters, fuses=any_formula)
 def tiled_conv(program: CpuProgram, call: Call) -> None:
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     x, weight, *_ = call.stored
     window, channels = call.op.window, x.shape[-1]
     taps = tap_offsets(window, channels, call.op.groups)
@@ -54,7 +54,7 @@ def tiled_conv(program: CpuProgram, call: Call) -> None:
 
 @kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images)
 def tiled_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     cotangent, x, _ = call.stored
     window, channels = call.op.window, x.shape[-1]
     taps = tap_offsets(window, channels, call.op.groups)
@@ -63,7 +63,7 @@ def tiled_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
 
 @kernel(Conv2dInputGradient, "cpu", layouts=images_by_filters, fuses=any_formula)
 def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     cotangent, weight, gradient = call.stored
     window, groups, channels, filters = call.op.window, call.op.groups, gradient.shape[-1], weight.shape[-1]
     at_once = min(len(gradient), cached_images(gradient))

@@ -5,8 +5,8 @@ import numpy as np
 from nnjit.backends.cpu.kernels.elementwise import any_formula
 from nnjit.backends.cpu.kernels.gemm import Product
 from nnjit.backends.cpu.kernels.gemm_shards import launch_products
+from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram
-from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import as_matrix, flat, steps
@@ -26,7 +26,7 @@ def _launch_matmul(program: CpuProgram, call: Call, a: np.ndarray, b: np.ndarray
 @kernel(Linear, "cpu", layouts=fixed(ROW_MAJOR, OUTPUTS_LAST), fuses=any_formula)
 def tiled_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     _launch_matmul(program, call, as_matrix(x), weight.T, *bias)
 
 

@@ -16,8 +16,8 @@ from nnjit.backends.cpu.kernels.images import (
     tap_offsets,
 )
 from nnjit.backends.cpu.kernels.reduce import launch_sum
+from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
-from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.device import Settings
 from nnjit.backends.layouts import images_by_filters, images_by_images
@@ -85,7 +85,7 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 def _prepared(program: CpuProgram, call: Call, images: np.ndarray) -> tuple[Offsets, list[list[slice]]]:
     """The offsets, and each thread's images."""
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     window, channels = call.op.window, call.op.groups
     offsets = corner_offsets(window, 1, channels), tap_offsets(window, channels, channels)
     return offsets, each_threads_images(program, images, streaming(images) * len(offsets[1]) / 4)

@@ -10,9 +10,9 @@ from nnjit.ops.feed import Record, TakeBatch
 
 
 @njit
-def take_rows(data: np.ndarray, batches: np.ndarray, turn: np.ndarray, first: int, batch: np.ndarray) -> None:
-    """Shuffled rows are in no cache, so those of the next turn are sent for now."""
-    rows, next_rows = batches[turn[0], first:], batches[min(turn[0] + 1, len(batches) - 1), first:]
+def take_rows(data: np.ndarray, batches: np.ndarray, step: np.ndarray, first: int, batch: np.ndarray) -> None:
+    """Shuffled rows are in no cache, so those of the next step are sent for now."""
+    rows, next_rows = batches[step[0], first:], batches[min(step[0] + 1, len(batches) - 1), first:]
     for row in range(len(batch)):
         prefetch(data, next_rows[row] * data.shape[1])
         source, target = data[np.uint64(rows[row])], batch[row]
@@ -21,22 +21,22 @@ def take_rows(data: np.ndarray, batches: np.ndarray, turn: np.ndarray, first: in
 
 
 @njit
-def put_row(log: np.ndarray, turn: np.ndarray, value: np.ndarray) -> None:
+def put_row(log: np.ndarray, step: np.ndarray, value: np.ndarray) -> None:
     for i in range(len(value)):
-        log[turn[0], i] = value[i]
+        log[step[0], i] = value[i]
 
 
 @kernel(TakeBatch, "cpu")
 def take_batch(program: CpuProgram, call: Call) -> None:
-    data, batches, turn = call.inputs
+    data, batches, step = call.inputs
     data, batch = data.reshape(len(data), -1), call.output.reshape(len(call.output), -1)
     program.launch_shards(
-        [(take_rows, data, batches, turn.reshape(1), rows.start, batch[rows])]
+        [(take_rows, data, batches, step.reshape(1), rows.start, batch[rows])]
         for rows in program.split(len(batch), streaming(batch, batch))
     )
 
 
 @kernel(Record, "cpu")
 def record(program: CpuProgram, call: Call) -> None:
-    log, turn, value = call.inputs
-    program.launch(put_row, log.reshape(len(log), -1), turn.reshape(1), value.reshape(-1))
+    log, step, value = call.inputs
+    program.launch(put_row, log.reshape(len(log), -1), step.reshape(1), value.reshape(-1))

@@ -13,8 +13,8 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue, launch_epilogue
+from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, streaming
-from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.cpu.row import add_terms, store_row, total
 from nnjit.backends.cpu.simd import lanes_of
 from nnjit.backends.cpu.tile import add_row, zero_tile
@@ -99,7 +99,7 @@ def _has_many_rows(op: Linear, specs: Sequence[Spec], device: Any, settings: Set
 def few_rows_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
     x, y = as_matrix(x), as_matrix(call.output)
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     parts = program.split(len(weight), streaming(weight) / 4, REGISTERS * lanes(y.dtype))
     shards = [[(multiply_rows, x, weight.T, bias[0] if bias else y[0, :0], y, part.start, part.stop)] for part in parts]
     if len(shards) > 1:

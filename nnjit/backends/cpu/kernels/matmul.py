@@ -8,7 +8,7 @@ from nnjit.backends.cpu.kernels.gemm_shards import cost, new_panel
 from nnjit.backends.cpu.program import CpuProgram, Launch
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, matrix_starts, steps
-from nnjit.ops.product import Matmul
+from nnjit.ops.matrix_product import Matmul
 
 
 @kernel(Matmul, "cpu", layouts=layouts.matrices)

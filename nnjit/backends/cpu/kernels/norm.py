@@ -134,7 +134,7 @@ def vector_batch_norm(program: CpuProgram, call: Call) -> None:
 
 
 @njit
-def unnormalize_rows(cotangent: np.ndarray, x: np.ndarray, mean: Mean, terms: tuple, dx: np.ndarray) -> None:
+def input_gradient_rows(cotangent: np.ndarray, x: np.ndarray, mean: Mean, terms: tuple, dx: np.ndarray) -> None:
     """Take from `cotangent` its mean and its slope along x, which normalising would cancel, and scale the rest."""
     rows, channels = x.shape
     scales, slopes, dbias, share = terms
@@ -156,4 +156,6 @@ def vector_batch_norm_input_gradient(program: CpuProgram, call: Call) -> None:
     scales = _over_std(program, weight, variance, call.op.eps)
     slopes = _over_std(program, dweight, variance, call.op.eps, len(x))
     vectors, cost = ((center, offset), (scales, slopes, dbias, 1 / len(x))), streaming(cotangent, x, dx)
-    launch_by_rows(program, call, lambda rows: (unnormalize_rows, cotangent[rows], x[rows], *vectors, dx[rows]), cost)
+    launch_by_rows(
+        program, call, lambda rows: (input_gradient_rows, cotangent[rows], x[rows], *vectors, dx[rows]), cost
+    )

@@ -19,18 +19,18 @@ NANOSECONDS_A_DRAW = 0.6
 random_bits = njit(random.random_bits)
 
 
-class Source(NamedTuple):
+class Stream(NamedTuple):
     seed: np.ndarray
     counter: np.ndarray
-    stream: int
+    number: int
     row_places: np.ndarray
     place_step: int
 
 
 @njit
-def _key(source: Source) -> Any:
-    key = random_bits(np.uint64(0), np.uint64(source.seed[0]))
-    return random_bits(random_bits(key, np.uint64(source.counter[0])), np.uint64(source.stream))
+def _key(stream: Stream) -> Any:
+    key = random_bits(np.uint64(0), np.uint64(stream.seed[0]))
+    return random_bits(random_bits(key, np.uint64(stream.counter[0])), np.uint64(stream.number))
 
 
 @njit
@@ -47,19 +47,19 @@ def _drop_row(key: Any, first: int, step: int, x: np.ndarray, y: np.ndarray, thr
 
 
 @njit
-def drop_rows(source: Source, x: np.ndarray, y: np.ndarray, threshold: int, scale: float) -> None:
-    key = _key(source)
+def drop_rows(stream: Stream, x: np.ndarray, y: np.ndarray, threshold: int, scale: float) -> None:
+    key = _key(stream)
     for row in range(len(y)):
-        _drop_row(key, source.row_places[row], source.place_step, x[row], y[row], threshold, scale)
+        _drop_row(key, stream.row_places[row], stream.place_step, x[row], y[row], threshold, scale)
 
 
 @njit
-def draw_rows(source: Source, x: np.ndarray, y: np.ndarray, bits: int, unit: float) -> None:
-    key = _key(source)
+def draw_rows(stream: Stream, x: np.ndarray, y: np.ndarray, bits: int, unit: float) -> None:
+    key = _key(stream)
     for row in range(len(y)):
-        first, results = source.row_places[row], y[row]
+        first, results = stream.row_places[row], y[row]
         for i in range(len(results)):
-            results[i] = y.dtype.type(_draw(key, first + i * source.place_step, bits)) * unit
+            results[i] = y.dtype.type(_draw(key, first + i * stream.place_step, bits)) * unit
 
 
 def _launch(program: CpuProgram, call: Call, loop: Any, *settings: Any) -> None:
@@ -73,10 +73,10 @@ def _launch(program: CpuProgram, call: Call, loop: Any, *settings: Any) -> None:
     else:
         parts = [(slice(0, 1), columns) for columns in program.split(y.size, cost, CACHE_LINE)]
 
-    def source(rows: slice, columns: slice) -> Source:
-        return Source(seed, counter, call.op.stream, row_places[rows] + columns.start * steps[-1], steps[-1])
+    def stream(rows: slice, columns: slice) -> Stream:
+        return Stream(seed, counter, call.op.stream, row_places[rows] + columns.start * steps[-1], steps[-1])
 
-    program.launch_shards([(loop, source(*part), x[part], y[part], *settings)] for part in parts)
+    program.launch_shards([(loop, stream(*part), x[part], y[part], *settings)] for part in parts)
 
 
 @kernel(Dropout, "cpu", layouts=layouts.like_first)

@@ -25,8 +25,8 @@ from nnjit.backends.cpu.kernels.winograd_transforms import (
     scatter_outputs,
     scatter_weights,
 )
+from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, Launch, chunks, streaming
-from nnjit.backends.cpu.rehearsal import rehearse_rivals
 from nnjit.backends.device import Settings
 from nnjit.backends.layouts import CHANNELS_LAST, fixed, images_by_filters, images_by_images
 from nnjit.backends.registry import Call, Unprofitable, kernel
@@ -108,7 +108,7 @@ def _shards(program: CpuProgram, squares: Squares, across: int, filters: int) ->
 
 
 def _convolve(program: CpuProgram, call: Call, padding: Sequence[int], gather: Any) -> None:
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     x, weight, *biases, y = call.stored
     channels, filters, grid = x.shape[-1], y.shape[-1], _halved(y.shape[1:3])
     inputs, outputs = _squares(x, padding, grid), _squares(y, (0, 0), grid)
@@ -154,7 +154,7 @@ def winograd_conv_input_gradient(program: CpuProgram, call: Call) -> None:
 @kernel(Conv2dWeightGradient, "cpu", layouts=images_by_images, declines=_declines, tuned=True)
 def winograd_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
     """Each thread sums (channels, squares) by (squares, filters) over its own squares."""
-    rehearse_rivals(program, call)
+    precompile_variants(program, call)
     cotangent, x, gradient = call.stored
     channels, filters, grid = x.shape[-1], cotangent.shape[-1], _halved(call.op.window.output)
     inputs, outputs = _squares(x, call.op.window.before, grid), _squares(cotangent, (0, 0), grid)

@@ -1,4 +1,4 @@
-"""Fetching a batch and logging a result. The turn is read on the device, so one graph serves every step."""
+"""Fetching a batch and logging a result. The step is read on the device, so one graph serves every step."""
 
 import numpy as np
 
@@ -21,29 +21,29 @@ def _as_rows(array: Array) -> Array:
 
 
 @cuda.jit
-def gather_rows(pointer: Array, batches: Array, turn: Array, batch: Array) -> None:
+def gather_rows(pointer: Array, batches: Array, step: Array, batch: Array) -> None:
     data, width = array_at(pointer[0], pointer[1], batch), batch.shape[1]
     for index in my_share(batch.size):
         row, column = split(index, width)
-        batch[row, column] = data[batches[turn[0], row] * width + column]
+        batch[row, column] = data[batches[step[0], row] * width + column]
 
 
 @kernel(TakeBatch, "cuda")
 def portable_take_batch(program: CudaProgram, call: Call) -> None:
     """The data is reached through a pointer, so that the graph also serves the next data set."""
-    data, batches, turn = call.inputs
+    data, batches, step = call.inputs
     is_indirect = isinstance(data.owner, IndirectMemory)
     pointer = data.owner.pointer if is_indirect else address_table(program, np.array([data.address, data.size]), data)
-    launch_over(program, gather_rows, call.output.size, pointer, batches, flat(turn), _as_rows(call.output))
+    launch_over(program, gather_rows, call.output.size, pointer, batches, flat(step), _as_rows(call.output))
 
 
 @cuda.jit
-def write_row(log: Array, turn: Array, value: Array) -> None:
+def write_row(log: Array, step: Array, value: Array) -> None:
     for column in my_share(value.size):
-        log[turn[0], column] = value[column]
+        log[step[0], column] = value[column]
 
 
 @kernel(Record, "cuda")
 def portable_record(program: CudaProgram, call: Call) -> None:
-    log, turn, value = call.inputs
-    launch_over(program, write_row, value.size, _as_rows(log), flat(turn), flat(value))
+    log, step, value = call.inputs
+    launch_over(program, write_row, value.size, _as_rows(log), flat(step), flat(value))

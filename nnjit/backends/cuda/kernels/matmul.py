@@ -8,7 +8,7 @@ from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, matrix_starts, steps
-from nnjit.ops.product import Matmul
+from nnjit.ops.matrix_product import Matmul
 from nnjit.ops.window import Pair
 
 

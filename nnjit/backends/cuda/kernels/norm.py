@@ -87,7 +87,7 @@ def portable_batch_norm(program: CudaProgram, call: Call) -> None:
 
 
 @cuda.jit
-def unnormalize(cotangent: Array, x: Array, vectors: tuple, eps: float, rows: float, dx: Array) -> None:
+def input_gradient(cotangent: Array, x: Array, vectors: tuple, eps: float, rows: float, dx: Array) -> None:
     center, offset, variance, weight, dweight, dbias = vectors
     for index in my_share(dx.size):
         row, channel = split(index, dx.shape[1])
@@ -101,4 +101,4 @@ def unnormalize(cotangent: Array, x: Array, vectors: tuple, eps: float, rows: fl
 def portable_batch_norm_input_gradient(program: CudaProgram, call: Call) -> None:
     cotangent, x, *vectors, dx = as_rows(call)
     number = x.dtype.type
-    launch_over(program, unnormalize, dx.size, cotangent, x, tuple(vectors), number(call.op.eps), number(len(x)), dx)
+    launch_over(program, input_gradient, dx.size, cotangent, x, tuple(vectors), number(call.op.eps), number(len(x)), dx)

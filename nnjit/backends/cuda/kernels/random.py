@@ -17,61 +17,61 @@ from nnjit.ops.random import DROPOUT_BITS, Dropout, Uniform
 random_bits = device_function(random.random_bits)
 
 
-class Source(NamedTuple):
+class Stream(NamedTuple):
     seed: Array
     counter: Array
-    stream: int
+    number: int
     inner_loops: Array  # innermost first: (length, step between places)
     outer_step: int
     first_place: int
 
 
-def _source(program: CudaProgram, call: Call) -> Source:
+def _stream(program: CudaProgram, call: Call) -> Stream:
     within = call.op.part_for(call.output.shape)
     shape, [steps] = places(call.output, within.whole)
     loops = np.array([shape, steps], np.int64).T
     seed, counter = map(flat, call.inputs[1:])
-    return Source(seed, counter, call.op.stream, program.constant(loops[:0:-1]), steps[0], within.first_place)
+    return Stream(seed, counter, call.op.stream, program.constant(loops[:0:-1]), steps[0], within.first_place)
 
 
 @device_function
-def key_of(source: Source) -> Any:
-    key = random_bits(np.uint64(0), np.uint64(source.seed[0]))
-    return random_bits(random_bits(key, np.uint64(source.counter[0])), np.uint64(source.stream))
+def key_of(stream: Stream) -> Any:
+    key = random_bits(np.uint64(0), np.uint64(stream.seed[0]))
+    return random_bits(random_bits(key, np.uint64(stream.counter[0])), np.uint64(stream.number))
 
 
 @device_function
-def draw(source: Source, key: Any, index: int, bits: int) -> Any:
-    place = source.first_place
-    for loop in range(source.inner_loops.shape[0]):
+def draw(stream: Stream, key: Any, index: int, bits: int) -> Any:
+    place = stream.first_place
+    for loop in range(stream.inner_loops.shape[0]):
         if index == 0:  # keeps the loop from being unrolled, which would cost registers
             break
-        index, position = split(index, source.inner_loops[loop, 0])
-        place += position * source.inner_loops[loop, 1]
-    return np.int64(random_bits(key, np.uint64(place + index * source.outer_step)) >> np.uint64(64 - bits))
+        index, position = split(index, stream.inner_loops[loop, 0])
+        place += position * stream.inner_loops[loop, 1]
+    return np.int64(random_bits(key, np.uint64(place + index * stream.outer_step)) >> np.uint64(64 - bits))
 
 
 @cuda.jit
-def drop(source: Source, x: Array, y: Array, threshold: int, scale: float) -> None:
-    key = key_of(source)
+def drop(stream: Stream, x: Array, y: Array, threshold: int, scale: float) -> None:
+    key = key_of(stream)
     for index in my_share(y.size):
-        y[index] = x[index] * (x.dtype.type(0) if draw(source, key, index, DROPOUT_BITS) < threshold else scale)
+        y[index] = x[index] * (x.dtype.type(0) if draw(stream, key, index, DROPOUT_BITS) < threshold else scale)
 
 
 @kernel(Dropout, "cuda", layouts=layouts.like_first)
 def portable_dropout(program: CudaProgram, call: Call) -> None:
     op, x, y = call.op, flat(call.inputs[0]), flat(call.output)
-    launch_over(program, drop, y.size, _source(program, call), x, y, op.threshold, y.dtype.type(op.scale))
+    launch_over(program, drop, y.size, _stream(program, call), x, y, op.threshold, y.dtype.type(op.scale))
 
 
 @cuda.jit
-def draw_fractions(source: Source, y: Array, bits: int, unit: float) -> None:
-    key = key_of(source)
+def draw_fractions(stream: Stream, y: Array, bits: int, unit: float) -> None:
+    key = key_of(stream)
     for index in my_share(y.size):
-        y[index] = y.dtype.type(draw(source, key, index, bits)) * unit
+        y[index] = y.dtype.type(draw(stream, key, index, bits)) * unit
 
 
 @kernel(Uniform, "cuda", layouts=layouts.like_first)
 def portable_uniform(program: CudaProgram, call: Call) -> None:
     bits, y = call.op.bits, flat(call.output)
-    launch_over(program, draw_fractions, y.size, _source(program, call), y, bits, y.dtype.type(2.0**-bits))
+    launch_over(program, draw_fractions, y.size, _stream(program, call), y, bits, y.dtype.type(2.0**-bits))

@@ -1,0 +1,1 @@
+"""Checking users' arrays against a model, and taking batches from them."""

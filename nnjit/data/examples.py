@@ -1,0 +1,249 @@
+"""Checking a user's inputs, targets and weights against a model. Kernels check nothing, so all is done here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from nnjit.backends.reference import interpret
+from nnjit.compiler.lookups import lookups
+from nnjit.data.arrays import Names, any_array, column_names, downloaded
+from nnjit.data.columns import Column
+from nnjit.errors import DataError, ShapeError
+from nnjit.graph import Constant, Graph, Input, Node, Spec, Value
+from nnjit.graph.graph import ancestors
+from nnjit.graph.spec import Shape
+from nnjit.nn.constraints import WEIGHT, Wanted, convertible
+from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
+from nnjit.nn.network import Network, row_of
+from nnjit.nn.objective import Objective
+from nnjit.ops.control import Control
+from nnjit.ops.index import IndexRange
+from nnjit.support.options import listed, non_negative
+
+Item = TypeVar("Item")
+
+
+class Examples(NamedTuple, Generic[Item]):
+    """Columns, or whatever stands for them: their forms, or a traced batch of each."""
+
+    inputs: tuple[Item, ...]
+    targets: tuple[Item, ...] = ()
+    weights: tuple[Item | None, ...] = ()  # one for each target
+
+    @property
+    def flat(self) -> list[Item]:
+        return [item for group in self for item in group if item is not None]
+
+    def map(self, function: Callable[[Item], Any]) -> Examples[Any]:
+        """In the order of `flat`."""
+        return Examples(*[tuple([None if item is None else function(item) for item in group]) for group in self])
+
+    def filled(self, items: Sequence[Any]) -> Examples[Any]:
+        """With these in place of `flat`."""
+        remaining = iter(items)
+        return self.map(lambda _: next(remaining))
+
+    @property
+    def rows(self) -> int:
+        return len(self.inputs[0])  # type: ignore[arg-type]
+
+
+class Checker:
+    def __init__(
+        self, network: Network, objective: Objective | None, gpu: str, names: tuple[Names | None, ...]
+    ) -> None:
+        """`names` has, for each input and then each target, the columns of the first data frame fitted on, if any."""
+        self.network, self.objective, self.gpu = network, objective, gpu
+        self._samples = [row_of(value) for value in network.graph.inputs]
+        self.names = names + (None,) * (len(self._samples) + network.output_count - len(names))
+
+    def inputs(self, x: Any, name: str = "x") -> Examples[Column]:
+        given = _named(x, name, len(self._samples) if self.network.lists_inputs else None, "inputs")
+        columns: list[Column] = []
+        for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
+            column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
+            _check_names(column, fitted)
+            check_sample_shape(own_name, column.array.shape, sample.shape)
+            check_rows(column, columns[0] if columns else column)
+            column.check(convertible(sample, column.array.dtype).constraint)
+            columns.append(column)
+        for lookup, own, graph in self.lookups:
+            self._check_indices(lookup, own, graph, dict(zip(self.network.graph.inputs, columns, strict=True)))
+        return Examples(tuple(columns))
+
+    def remember_columns(self, examples: Examples[Column]) -> None:
+        columns = examples.inputs + examples.targets
+        self.names = tuple(old or new.names for old, new in zip(self.names, columns, strict=True))
+
+    def labelled(self, x: Any, y: Any, sample_weight: Any = None, prefix: str = "") -> Examples[Column]:
+        assert self.objective is not None
+        if y is None:
+            raise DataError(f"The loss needs targets, but `{prefix}y` is None.")
+        inputs, heads, outputs = self.inputs(x, prefix + "x").inputs, self.objective.heads, self.network.outputs
+        count = len(heads) if self.network.lists_outputs else None
+        targets = [
+            self._column(data, name, inputs[0], partial(head.loss._target, row_of(output), name=name))
+            for (name, data), head, output in zip(
+                _named(y, prefix + "y", count, "outputs"), heads, outputs, strict=True
+            )
+        ]
+        for target, fitted in zip(targets, self.names[len(inputs) :], strict=True):
+            if set(target.names or ()) == set(fitted or ()):  # other names may well be for the same things
+                _check_names(target, fitted)
+        by_row = _for_each_output(sample_weight, prefix + "sample_weight", count)
+        weights = map(self._weights, (head.loss for head in heads), outputs, targets, by_row)
+        return Examples(inputs, tuple(targets), tuple(weights))
+
+    def weighed_by_class(
+        self, examples: Examples[Column], class_weight: Any, exempt: np.ndarray | None = None
+    ) -> Examples[Column]:
+        """With each row's weight multiplied by that of its class, except in the rows that `exempt` marks."""
+        assert self.objective is not None
+        heads, outputs, weights = self.objective.heads, self.network.outputs, list(examples.weights)
+        count = len(heads) if self.network.lists_outputs else None
+        for index, (name, given) in enumerate(_for_each_output(class_weight, "class_weight", count)):
+            if given is None:
+                continue
+            products = _class_weights(name, given, heads[index].loss, outputs[index], examples.targets[index])
+            if exempt is not None:
+                products[exempt] = 1
+            if (by_row := weights[index]) is not None:
+                products = (products.T * downloaded(by_row.take(slice(None))).T).T
+            weights[index] = Column(name, products, Spec(products.shape[1:], outputs[index].dtype))
+        return examples._replace(weights=tuple(weights))
+
+    def output_gradients(self, x: Any, gradient: Any) -> Examples[Column]:
+        """The gradients stand where targets would."""
+        inputs, outputs = self.inputs(x).inputs, self.network.outputs
+        columns = []
+        given = _named(gradient, "output_gradient", len(outputs) if self.network.lists_outputs else None, "outputs")
+        for (name, data), output in zip(given, outputs, strict=True):
+            column = Column(name, any_array(data, name, self.gpu), row_of(output))
+            if column.array.shape != (expected := (len(inputs[0]), *column.row.shape)):
+                raise ShapeError(
+                    f"`{name}` must be shaped like the output, {expected}, but it is {column.array.shape}."
+                )
+            column.check(convertible(column.row, column.array.dtype).constraint)
+            columns.append(column)
+        return Examples(inputs, tuple(columns))
+
+    def _column(self, data: Any, name: str, first: Column, wants: Callable[[Spec], Wanted]) -> Column:
+        array = any_array(data, name, self.gpu)
+        column = Column(name, array, Spec(array.shape[1:], array.dtype), column_names(data))
+        check_rows(column, first)
+        column.row, constraint = wants(column.row)
+        column.check(constraint)
+        return column
+
+    def _weights(self, loss: Loss, output: Value, target: Column, by_row: tuple[str, Any]) -> Column | None:
+        """A weight for each row, or for each of the loss's terms as far as the weights have axes."""
+        name, data = by_row
+
+        def wants(given: Spec) -> Wanted:
+            shape = () if given.shape == (1,) else given.shape
+            if shape != loss._terms_shape(row_of(output), target.row)[: len(shape)]:
+                raise ShapeError(f"`{name}` must have one number for each row, but its rows are {given.shape}.")
+            return Wanted(Spec(shape, output.dtype), WEIGHT)
+
+        return None if data is None else self._column(data, name, target, wants)
+
+    @cached_property
+    def lookups(self) -> list[tuple[Node, IndexRange, Graph]]:
+        """Each lookup whose indices follow from the inputs alone, and the graph that computes them."""
+        found = []
+        for node, own in lookups(self.network.graph):
+            nodes = ancestors([own.indices.node])
+            sources = [each for each in nodes if not each.inputs]
+            inputs = [each.output for each in sources if isinstance(each.op, Input)]
+            is_plain = not any(each.op.on_host or isinstance(each.op, Control) for each in nodes)
+            if inputs and is_plain and all(isinstance(each.op, Input | Constant) for each in sources):
+                found.append((node, own, Graph(inputs, [own.indices])))
+        return found
+
+    def _check_indices(self, lookup: Node, own: IndexRange, graph: Graph, columns: Mapping[Value, Column]) -> None:
+        read, (_, lowest, length) = [columns[value] for value in graph.inputs], own
+        for rows in read[0].chunks() if isinstance(length, int) else ():
+            batch = [downloaded(column.take(rows)).astype(column.row.dtype) for column in read]
+            [indices] = interpret(graph.with_batch(len(batch[0])), batch, {})
+            wrong = (indices < lowest) | (indices >= length)
+            if wrong.any():
+                row = f" in row {rows.start + np.argwhere(wrong)[0, 0]}" * (indices.shape[:1] == batch[0].shape[:1])
+                raise DataError(
+                    f"`{read[0].name}` gives the index {indices[wrong][0]}{row}, but layer '{lookup.scope.layer}' has "
+                    f"{length} entries, so an index must be from {lowest} to {length - 1}."
+                )
+
+
+def _named(given: Any, name: str, count: int | None, things: str) -> list[tuple[str, Any]]:
+    """The arrays in an argument, which is a list of `count` unless that is None."""
+    if count is None:
+        return [(name, given)]
+    if not isinstance(given, list | tuple) or len(given) != count:
+        came = f"a list of {len(given)}" if isinstance(given, list | tuple) else f"a {type(given).__name__}"
+        raise DataError(
+            f"The net has {count} {things}, so `{name}` must be a list of {count} arrays, but it is {came}."
+        )
+    return [(f"{name}[{index}]", data) for index, data in enumerate(given)]
+
+
+def _for_each_output(given: Any, name: str, count: int | None) -> list[tuple[str, Any]]:
+    """One setting for all outputs, or a list with one for each."""
+    is_listed = isinstance(given, list | tuple) and not all(np.isscalar(entry) for entry in given)
+    return _named(given, name, count, "outputs") if count and is_listed else [(name, given)] * (count or 1)
+
+
+def _check_names(column: Column, fitted: Names | None) -> None:
+    if fitted is not None and column.names is not None and column.names != fitted:
+        raise DataError(
+            f"The model was fitted on the columns {listed(fitted, 40)}, but `{column.name}` has "
+            f"{listed(column.names, 40)}. Select them in the first order."
+        )
+
+
+def check_sample_shape(name: str, shape: Shape, sample: Shape) -> None:
+    if shape and (shape[1:] == sample or {shape[1:], sample} == {(), (1,)}):
+        return
+    hint = ""
+    if shape == sample:
+        hint = f" For a single sample, pass `{name}[None]`."
+    elif len(sample) == 3 and shape[1:] == (*sample[1:], sample[0]):
+        hint = f" It looks like NHWC, and images here are NCHW: pass `{name}.transpose(0, 3, 1, 2)`."
+    elif (1, *shape[1:]) == sample:
+        hint = f" To add the axis of channels, pass `{name}[:, None]`."
+    expected = ", ".join(map(str, ("rows", *sample)))
+    raise ShapeError(f"`{name}` must have the shape ({expected}), but it has {shape}.{hint}")
+
+
+def check_rows(column: Column, first: Column) -> None:
+    if not column.array.ndim:
+        raise ShapeError(f"`{column.name}` must have a row for each sample, but it is a single value.")
+    if len(column) != len(first):
+        raise ShapeError(f"`{first.name}` has {len(first)} rows, but `{column.name}` has {len(column)}.")
+    if not len(column):
+        raise DataError(f"`{column.name}` has no rows.")
+
+
+def _class_weights(name: str, given: Any, loss: Loss, output: Value, target: Column) -> np.ndarray:
+    """The weight of each target's class. A soft target mixes those of its classes."""
+    if not isinstance(loss, CrossEntropy | BinaryCrossEntropy):
+        raise DataError(f"`{name}` needs a cross-entropy loss, which has classes; use `sample_weight` with this one.")
+    classes = output.shape[-1] if isinstance(loss, CrossEntropy) else 2
+    if isinstance(given, Sequence | np.ndarray) and len(given) == classes:
+        given = dict(enumerate(given))
+    if not isinstance(given, Mapping) or not set(given) <= set(range(classes)):
+        raise DataError(
+            f"`{name}` must be {classes} numbers, or a dict whose keys are classes from 0 to {classes - 1}, "
+            f"but got {given!r}."
+        )
+    table = np.array([non_negative(name, given.get(label, 1)) for label in range(classes)])
+
+    def weigh(targets: np.ndarray) -> np.ndarray:
+        if isinstance(loss, BinaryCrossEntropy):
+            return table[0] + (table[1] - table[0]) * targets
+        return table[targets.astype(np.int64)] if target.row.dtype.kind == "i" else targets @ table
+
+    return np.concatenate([weigh(downloaded(target.take(rows))) for rows in target.chunks()])

@@ -1,0 +1,1 @@
+"""Tables, figures and progress bars, for a terminal or a notebook."""

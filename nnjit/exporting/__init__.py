@@ -1,6 +1,0 @@
-"""Models as ONNX files. Importing this package needs `onnx`. See docs/onnx.md."""
-
-from nnjit.exporting import arrays, control, formulas, layers  # noqa: F401 (they fill in the table of rules)
-from nnjit.exporting.export import export
-
-__all__ = ["export"]

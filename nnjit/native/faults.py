@@ -1,0 +1,114 @@
+"""What can go wrong in a call, as four numbers that compiled code can raise without building any text."""
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nnjit.backends.cpu.compile import njit, raise_failure
+from nnjit.errors import DataError, DeviceError, ShapeError
+from nnjit.native.operands import BOOL, DTYPES
+
+FAULT_WORDS = 4  # a `Fault`, and three details
+
+
+class Fault(IntEnum):
+    NONE = 0
+    SIZE = 1
+    ROWS = 2
+    LISTS = 3
+    DTYPE = 4
+    VALUE = 5
+    INDEX_DTYPE = 6
+    SWAP = 7
+    INDEX = 8
+    SLOT = 9
+    AT_ROOT = 10
+    TOO_DEEP = 11
+    KERNEL = 12
+
+
+X, XS, OUT, OUTS = range(4)
+ARGUMENTS = "`x`", "each row of `xs`", "`out`", "each row of `outs`"
+
+
+@njit
+def fail(fault: np.ndarray, kind: Fault, first: int, second: int, third: int) -> bool:
+    """Note a fault. Gives False, for a check to return."""
+    fault[0], fault[1], fault[2], fault[3] = kind.value, first, second, third
+    return False
+
+
+def _message(fault: tuple[int, ...]) -> str:
+    match fault:
+        case Fault.SIZE, argument, expected, given:
+            return f"{ARGUMENTS[argument].capitalize()} must have {expected} elements, but it has {given}."
+        case Fault.ROWS, inputs, outputs, _:
+            return f"`xs` has {inputs} rows, but `outs` has {outputs}."
+        case Fault.LISTS, indices, values, _:
+            return f"There must be a number for each index, but there are {indices} indices and {values} numbers."
+        case Fault.DTYPE, argument, expected, given:
+            return f"{ARGUMENTS[argument].capitalize()} must be {DTYPES[expected]}, but it is {DTYPES[given]}."
+        case Fault.VALUE, argument, position, kind:
+            place, wanted = f"{position} of {ARGUMENTS[argument]}", "0 or 1" if kind == BOOL else "a whole number"
+            return f"Element {place} goes to an input of {DTYPES[kind]}, so it must be {wanted}."
+        case Fault.INDEX_DTYPE, given, _, _:
+            return f"`indices` must hold integers, but it is {DTYPES[given]}."
+        case Fault.SWAP, slots, _, _:
+            return f"`swap` exchanges two slots, but this net has {slots}."
+        case Fault.INDEX, index, lowest, length:
+            return f"Got the index {index}, but with {length} entries an index must be from {lowest} to {length - 1}."
+        case Fault.SLOT, slot, slots, _:
+            return f"Got `slot={slot}`, but this net's slots are from 0 to {slots - 1}."
+        case Fault.AT_ROOT, _, _, _:
+            return "There is nothing to `pop`: the accumulator is at the position of its last `refresh`."
+        case Fault.TOO_DEEP, max_depth, _, _:
+            return f"This `push` would go past `max_depth={max_depth}`. Make the accumulator with a larger one."
+    raise AssertionError(fault)
+
+
+class _Worded(Exception):
+    def __str__(self) -> str:
+        return _message(self.args)
+
+
+class WrongSize(_Worded, ShapeError):
+    pass
+
+
+class WrongValue(_Worded, DataError):
+    pass
+
+
+class OutOfRange(_Worded, DataError, IndexError):
+    pass
+
+
+class KernelFailure(DeviceError):
+    """Its argument is what the kernel's entry returned, which can be read only once and only in this process."""
+
+    @cached_property
+    def _message(self) -> str:
+        try:
+            raise_failure(self.args[0])
+        except Exception as error:
+            return f"A kernel or host function raised {type(error).__name__}: {error}"
+        raise AssertionError(self.args)
+
+    def __str__(self) -> str:
+        return self._message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceError, (self._message,)
+
+
+def raise_fault(kind: Any, first: int, second: int, third: int) -> None:
+    """It runs as it stands, and compiled."""
+    if kind <= Fault.LISTS:
+        raise WrongSize(kind, first, second, third)
+    if kind <= Fault.SWAP:
+        raise WrongValue(kind, first, second, third)
+    if kind <= Fault.TOO_DEEP:
+        raise OutOfRange(kind, first, second, third)
+    raise KernelFailure(first)

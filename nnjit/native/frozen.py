@@ -1,0 +1,108 @@
+"""A net as it runs for inference on the CPU, with all that depends only on its weights worked out once."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nnjit import ops
+from nnjit.backends.cpu import open_device
+from nnjit.backends.device import Settings
+from nnjit.backends.reference import interpret, widened
+from nnjit.compiler.engine import NativeEngine
+from nnjit.compiler.lookups import lookups
+from nnjit.compiler.memory import Arena
+from nnjit.compiler.passes.fold_norms import fold_batch_norms, independent_of_inputs
+from nnjit.compiler.plan import Plan
+from nnjit.compiler.store import Storage, Store
+from nnjit.errors import DeviceError
+from nnjit.graph import Graph, Node, Ref, Value, placeholder
+from nnjit.graph.graph import remade
+from nnjit.graph.trace import tracing
+from nnjit.io.saving.encode import Describer
+from nnjit.nn.expansion import with_batch
+from nnjit.nn.modes import Mode
+from nnjit.nn.network import Network
+from nnjit.ops.host import HostCall
+from nnjit.ops.index import IndexRange
+
+
+def inference_graph(network: Network) -> Graph:
+    """The net's outputs, over a symbolic batch and with no layer tied to a device."""
+    network = network.without_pins(network.pins)
+    inputs = [placeholder(value.spec) for value in network.graph.inputs]
+    with tracing() as trace:
+        outputs = network.apply(inputs, Mode())[: network.output_count]
+    return Graph(inputs, outputs, trace.effects)
+
+
+def identity(graph: Graph) -> int:
+    """A word that is the same for graphs that differ only in the values of their variables."""
+    encode = Describer()
+    digest = hashlib.sha256(json.dumps(encode(graph)).encode())
+    for constant in encode.arrays.values():
+        digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def evaluated(values: Sequence[Value], weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """Values that depend on no input, computed in float64."""
+    graph = Graph([], values)
+    variables = {node.op: widened(weights[node.op.path]) for node in graph.nodes if isinstance(node.op, Ref)}
+    return interpret(graph, [], variables)
+
+
+class Frozen:
+    """Its plans share one piece of `memory`, which holds every weight as the kernel that reads it wants it."""
+
+    def __init__(self, graph: Graph, weights: Mapping[str, np.ndarray]) -> None:
+        self.graph, sources = _with_settled_weights(fold_batch_norms(graph))
+        self._engine = engine = NativeEngine("cpu", Settings(threads=1), Store())
+        placed, arena = engine.place(with_batch(self.graph, 1)), Arena()
+        offsets = {variable: arena.take(variable.spec.nbytes) for variable in sources}
+        self.memory = open_device().allocate(arena.size)
+        for node in placed.nodes:
+            if isinstance(node.op, Ref):
+                storage = Storage(open_device(), self.memory, offsets[node.op])
+                engine.store.bind(node.op, engine.best_location(node.output, placed), storage)
+        for variable, contents in zip(sources, evaluated(list(sources.values()), weights), strict=True):
+            engine.store.write(variable, contents)
+
+    def plan(self, rows: int) -> tuple[Plan, list[IndexRange]]:
+        """Its outputs are the net's and then each lookup's indices, all flat so that they lie in row-major order."""
+        graph = with_batch(self.graph, rows)
+        ranges = [own for _, own in lookups(graph)]
+        results = [*graph.outputs, *(own.indices for own in ranges)]
+        plan = self._engine.plan(Graph(graph.inputs, [ops.reshape(value, -1) for value in results], graph.effects))
+        for node in plan.graph.nodes:
+            if isinstance(node.op, HostCall) and not node.op.is_compiled:
+                raise DeviceError(
+                    f"This net calls {node} through Python, which `@njit` code cannot do. Decorate the function "
+                    "with `numba.njit`, or use `model.predict`."
+                )
+        return plan, ranges
+
+
+def _with_settled_weights(graph: Graph) -> tuple[Graph, dict[Ref, Value]]:
+    """The graph with a new variable for each value that no input affects, and the value behind each."""
+    settled = independent_of_inputs(graph)
+    variables: dict[Value, Value] = {}
+    sources: dict[Ref, Value] = {}
+
+    def read(old: Value, new: Value) -> Value:
+        if old not in settled or old.spec != old.spec.with_batch(1):
+            return new
+        if old not in variables:
+            sources[variable := Ref(str(len(sources)), old.spec)] = old
+            variables[old] = variable()
+        return variables[old]
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if all(value in settled and value.spec == value.spec.with_batch(1) for value in node.outputs):
+            return None
+        return remade(node, list(map(read, node.inputs, inputs)), lambda *_: None)
+
+    return graph.rewrite(rule), sources

@@ -1,0 +1,130 @@
+"""Running a plan from compiled code: a caller's rows go in, the stages run, and the results come out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnjit.backends.cpu.compile import njit
+from nnjit.backends.cpu.intrinsics import word_at
+from nnjit.backends.cpu.runner import BUDGET, POOL, RAISED, ROW, STOP, run_stages
+from nnjit.graph import Value
+from nnjit.native.faults import Fault, fail
+from nnjit.native.frozen import Frozen
+from nnjit.native.memory import copy_bytes
+from nnjit.native.operands import BOOL, INT64, KINDS, Operand, float_at, integer_at, put
+from nnjit.ops.control import NO_LIMIT
+
+ADDRESS, COUNT, KIND, ITEMSIZE = range(4)  # the columns of a table of inputs or outputs; COUNT is of one row
+LOWEST, LENGTH = 2, 3  # and with ADDRESS and COUNT, those of the table of lookups
+NO_HELPERS = np.zeros_like(POOL.state)  # a pool that is only ever read: each caller runs its own shards
+
+
+class Row(NamedTuple):
+    """How a sample's inputs, or its outputs, lie end to end."""
+
+    kind: int
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, values: Sequence[Value]) -> Row:
+        dtypes = [value.dtype for value in values]
+        dtype = np.result_type(*([each for each in dtypes if each.kind == "f"] or dtypes))
+        return cls(KINDS[dtype], sum(value.spec.with_batch(1).size for value in values))
+
+
+class Runner(NamedTuple):
+    """A plan for `rows` samples."""
+
+    rows: int
+    inputs: np.ndarray
+    outputs: np.ndarray
+    lookups: np.ndarray
+    pool: np.ndarray
+    stages: np.ndarray
+    cursor: np.ndarray
+    budget: int
+
+
+def new_runner(frozen: Frozen, rows: int) -> tuple[Runner, list[np.ndarray], list[Any]]:
+    """With it, the `tables` and what is `reached`, for a block's `Parts`."""
+    plan, ranges = frozen.plan(rows)
+    (inputs, results), count = plan.ends, len(frozen.graph.outputs)
+    lookups = [(x.ctypes.data, x.size, *own[1:]) for x, own in zip(results[count:], ranges, strict=True)]
+    ends = [
+        [(x.ctypes.data, x.size // rows, KINDS[x.dtype], x.itemsize) for x in xs] for xs in (inputs, results[:count])
+    ]
+    tables = [np.array(table, np.int64).reshape(-1, 4) for table in (*ends, lookups)]
+    programs: list[Any] = plan.programs
+    stages = programs[0].table if programs else np.zeros((0, 3), np.int64)
+    budget = NO_LIMIT if STOP in stages[:, 1] else len(stages)  # a table with jumps ends in a stop
+    runner = Runner(rows, tables[0], tables[1], tables[2], NO_HELPERS, stages, np.zeros(3, np.int64), budget)
+    tables += [table for program in programs for table in program.address_tables]
+    return runner, tables, [plan, inputs, results, *(program.launches for program in programs)]
+
+
+@njit
+def fits(given: Operand, row: Row, argument: int, is_input: bool, fault: np.ndarray) -> bool:
+    if given.count != row.count:
+        return fail(fault, Fault.SIZE, argument, row.count, given.count)
+    if given.kind != row.kind and not (is_input and row.kind == INT64 and given.kind >= BOOL):
+        return fail(fault, Fault.DTYPE, argument, row.kind, given.kind)
+    return True
+
+
+@njit
+def fill_inputs(runner: Runner, x: Operand, first_row: int, argument: int, fault: np.ndarray) -> bool:
+    for row in range(runner.rows):
+        source, position = x.address + (first_row + row) * x.row_step, 0
+        for n in range(len(runner.inputs)):
+            count, kind, itemsize = runner.inputs[n, COUNT], runner.inputs[n, KIND], runner.inputs[n, ITEMSIZE]
+            target = runner.inputs[n, ADDRESS] + row * count * itemsize
+            if kind == x.kind and x.step == itemsize:
+                copy_bytes(target, source + position * x.step, count * itemsize)
+            else:
+                for i in range(count):
+                    element = source + (position + i) * x.step
+                    _convert(target + i * itemsize, kind, element, x.kind)
+                    if kind >= BOOL and float_at(target + i * itemsize, kind) != float_at(element, x.kind):
+                        return fail(fault, Fault.VALUE, argument, position + i, kind)
+            position += count
+    return True
+
+
+@njit
+def run(runner: Runner, out: Operand, first_row: int, fault: np.ndarray) -> bool:
+    """Kernels survive a bad index, so indices are checked after the run, when the computed ones are known too."""
+    runner.cursor[ROW], runner.cursor[BUDGET] = 0, runner.budget
+    run_stages(runner.pool, runner.stages, runner.cursor)
+    if runner.cursor[RAISED]:
+        return fail(fault, Fault.KERNEL, runner.cursor[RAISED], 0, 0)
+    for n in range(len(runner.lookups)):
+        lowest, length = runner.lookups[n, LOWEST], runner.lookups[n, LENGTH]
+        for i in range(runner.lookups[n, COUNT]):
+            index = word_at(runner.lookups[n, ADDRESS] + 8 * i)
+            if not lowest <= index < length:
+                return fail(fault, Fault.INDEX, index, lowest, length)
+    for row in range(runner.rows):
+        target = out.address + (first_row + row) * out.row_step
+        for n in range(len(runner.outputs)):
+            count, kind, itemsize = runner.outputs[n, COUNT], runner.outputs[n, KIND], runner.outputs[n, ITEMSIZE]
+            source = runner.outputs[n, ADDRESS] + row * count * itemsize
+            if kind == out.kind and out.step == itemsize:
+                copy_bytes(target, source, count * itemsize)
+            else:
+                for i in range(count):
+                    _convert(target + i * out.step, out.kind, source + i * itemsize, kind)
+            target += count * out.step
+    return True
+
+
+@njit
+def _convert(target: int, target_kind: int, source: int, source_kind: int) -> None:
+    if source_kind >= BOOL:
+        put(target, target_kind, integer_at(source, source_kind))
+    elif target_kind < BOOL or abs(float_at(source, source_kind)) < 2.0**63:
+        put(target, target_kind, float_at(source, source_kind))
+    else:  # NaN, or too large for an integer
+        put(target, target_kind, 0)

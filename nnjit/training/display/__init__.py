@@ -1,1 +1,0 @@
-"""How a model and its training are shown: as text, as HTML and as figures."""

@@ -1,0 +1,1 @@
+"""Graph transformations that do not depend on a device: differentiation and decomposition."""
