@@ -93,11 +93,10 @@ class NativeEngine(Engine):
         graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)
         return graph, without_idle_assignments(steps)
 
-    def plan(self, graph: Graph, workspace: Workspace | None = None, reuse_memory: bool = True) -> Plan:
+    def plan(self, graph: Graph, workspace: Workspace | None = None) -> Plan:
         with fork_delayed():
             graph, steps = self.schedule(graph)
-            memory = plan_memory(graph, reuse_memory)
-            return Plan(graph, steps, memory, self.store.storage, self.settings, workspace or Workspace())
+            return Plan(graph, steps, plan_memory(graph), self.store.storage, self.settings, workspace or Workspace())
 
 
 class ReferenceEngine(Engine):

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from nnjit import ops
 from nnjit.backends.device import Settings
-from nnjit.compiler import new_engine
+from nnjit.compiler.engine import NativeEngine, ReferenceEngine
 from nnjit.compiler.passes.place import Location
-from nnjit.graph import Graph, Ref, Spec, constant, placeholder, scope
+from nnjit.compiler.store import Store
+from nnjit.graph import Commit, Graph, Ref, Spec, constant, placeholder, scope
 from nnjit.ops.elementwise import update
 from nnjit.transforms.autodiff import gradients
 
@@ -22,19 +23,19 @@ class Program(NamedTuple):
     arrays: list[np.ndarray]
     variables: dict[Ref, tuple[Location, np.ndarray]]
 
-    def engine(self, device, threads=1):
-        engine = new_engine(device, Settings(threads))
+    def engine(self, device, threads=1, merges=False):
+        store, settings, is_reference = Store(), Settings(threads), device == "reference"
         for variable, (location, contents) in self.variables.items():
-            engine.create(variable, location, contents)
-        return engine
+            store.create(variable, location._replace(device=device) if is_reference else location, contents)
+        return ReferenceEngine(settings, store) if is_reference else NativeEngine(device, settings, store, merges)
 
     def results(self, engine, plan):
         """The outputs of two runs, the second on what the first left behind, and then the variables."""
-        return [*plan(*self.arrays), *plan(*self.arrays), *map(engine.read, self.variables)]
+        return [*plan(*self.arrays), *plan(*self.arrays), *map(engine.store.read, self.variables)]
 
-    def expected(self, graph=None):
+    def expected(self):
         engine = self.engine("reference")
-        return self.results(engine, engine.plan(graph or self.graph))
+        return self.results(engine, engine.plan(self.graph))
 
     def __repr__(self):
         number = {value: n for n, value in enumerate(value for node in self.graph.nodes for value in node.outputs)}
@@ -51,7 +52,7 @@ class Builder:
 
     def __init__(self, random, devices):
         self.random, self.devices = random, devices
-        self.inputs, self.variables, self.weights, self.values, self.effects = {}, {}, [], [], []
+        self.inputs, self.variables, self.weights, self.values, self.commits = {}, {}, [], [], {}
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -112,15 +113,23 @@ class Builder:
         return self.pick(self.weights) if self.weights else None
 
     def overwrite(self, x):
-        """Between the nodes that read a variable, so that a pass that moves one of them shows."""
+        """Between nodes that read the old value, so that a missing copy shows."""
         weight = self.source(*x.shape, kinds=["variable"])
         self.values.append(self.pick([self.transpose, self.tanh, self.subtract])(weight))
-        self.step(weight, x)
-        return x - weight
+        new = self.step(weight, x)
+        return x - self.pick([weight, new])
+
+    def assign(self, x):
+        """Often from another variable, which may be assigned too."""
+        weight = self.source(*x.shape, kinds=["variable"])
+        self.commits[weight.node.op] = self.like(x)
+        return weight
 
     def step(self, weight, change):
         with scope(device=self.variables[weight.node.op][0].device):
-            self.effects.append(update(lambda change, weight: weight - 0.25 * change, [], [change, weight]))
+            new = update(lambda change, weight: weight - 0.25 * change, [], [change, weight]).output
+        self.commits[weight.node.op] = new
+        return new
 
 
 STEPS = ["tanh", "subtract", "broadcast", "fold", "linear", "convolve", "pool", "transpose", "reshape", "mean"]
@@ -129,7 +138,7 @@ STEPS = ["tanh", "subtract", "broadcast", "fold", "linear", "convolve", "pool", 
 @st.composite
 def programs(draw, devices=("cpu",), effects=True):
     trains = effects and draw(st.booleans())
-    names = st.sampled_from([*STEPS, "overwrite", "overwrite", "recall"] if effects and not trains else STEPS)
+    names = st.sampled_from([*STEPS, "overwrite", "overwrite", "assign", "recall"] if effects and not trains else STEPS)
     steps = draw(st.lists(st.tuples(names, st.integers(1, 3), st.sampled_from(devices)), min_size=4, max_size=16))
     make = Builder(np.random.default_rng(draw(st.integers(0, 2**16))), devices)
     make.values.append(make.source(*(make.pick([1, 2, 3, 5]) for _ in range(4)), kinds=["input"]))
@@ -140,9 +149,10 @@ def programs(draw, devices=("cpu",), effects=True):
     outputs = [make.values[-1], *(value for value in make.values if make.pick([True, False, False]))]
     if trains:
         first, weights = make.values[0], list(make.weights)
-        upstreams = [make.source(*value.shape, kinds=["input"]) for value in outputs]
-        of_first, *of_weights = gradients(outputs, upstreams, [first, *weights])
+        cotangents = [make.source(*value.shape, kinds=["input"]) for value in outputs]
+        of_first, *of_weights = gradients(outputs, cotangents, [first, *weights])
         outputs.append(of_first)
         for weight, gradient in zip(weights, of_weights, strict=True):
             make.step(weight, gradient)
-    return Program(Graph(make.inputs, outputs, make.effects), list(make.inputs.values()), make.variables)
+    commits = [Commit(ref)(value).node for ref, value in make.commits.items()]
+    return Program(Graph(make.inputs, outputs, commits), list(make.inputs.values()), make.variables)

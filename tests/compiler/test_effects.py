@@ -1,4 +1,4 @@
-"""Reading a variable gives what it holds at that moment, and a value never changes once it is computed."""
+"""A value never changes once it is computed, though an update takes over its memory."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,8 @@ from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
 from nnjit.compiler.passes.place import Location
-from nnjit.graph import Graph, Ref, Spec, placeholder, scope
+from nnjit.compiler.store import Store
+from nnjit.graph import Commit, Graph, Ref, Spec, placeholder, scope
 from nnjit.ops.elementwise import update
 from tests.checks import assert_close
 
@@ -22,7 +23,7 @@ def descend(weight, change):
 def read_before_and_after(w, x):
     before = ops.linear(x, w)
     effect = descend(w, x)
-    return [before, ops.linear(x, w)], effect
+    return [before, ops.linear(x, effect.output)], effect
 
 
 def fusable_across_the_update(w, x):
@@ -54,10 +55,10 @@ def view_of_the_update(w, x):
 def test_a_plan_orders_effects_as_the_reference_does(function, layout, device):
     variable, x = Ref("w", Spec(W.shape, W.dtype)), placeholder(Spec(X.shape, X.dtype))
     outputs, effect = function(variable(), x)
-    results = []
+    graph, results = Graph([x], outputs, [Commit(variable)(effect.output).node]), []
     for name in (device, "reference"):
-        engine = new_engine(name, Settings())
-        engine.create(variable, Location("cpu", layout), W)
-        results.append([*engine.plan(Graph([x], outputs, [effect]))(X), engine.read(variable)])
+        engine = new_engine(name, Settings(), Store())
+        engine.store.create(variable, Location("cpu", layout), W)
+        results.append([*engine.plan(graph)(X), engine.store.read(variable)])
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)

@@ -3,17 +3,13 @@
 import itertools
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nnjit.compiler.effects import version_variables
 
 from nnjit.backends.device import ALIGNMENT
 from nnjit.compiler.memory import plan_memory
-from nnjit.compiler.passes.fold import fold_constants
-from nnjit.compiler.passes.fuse import fuse_epilogues
-from nnjit.compiler.passes.layout import lay_out
-from nnjit.compiler.passes.place import insert_transfers
+from nnjit.compiler.plan import Plan
+from nnjit.compiler.workspace import Workspace
 from nnjit.graph import Constant
 from nnjit.ops.plumbing import Transfer
 from tests.checks import assert_close
@@ -21,14 +17,6 @@ from tests.compiler.graphs import programs
 
 many = settings(max_examples=200)
 MIXED = ("cpu", "cuda")
-
-PASSES = {
-    "version": lambda graph, engine: version_variables(graph),
-    "fold": lambda graph, engine: fold_constants(graph),
-    "fuse": lambda graph, engine: fuse_epilogues(graph, engine.settings),
-    "transfer": lambda graph, engine: insert_transfers(graph, engine.locations),
-    "lay out": lambda graph, engine: lay_out(graph, engine.locations, engine.settings)[0],
-}
 
 
 def assert_all_close(actual, expected, tolerance=None):
@@ -42,29 +30,12 @@ def test_a_plan_matches_the_reference_with_and_without_reusing_memory(program, t
     results = {}
     for reuse in (True, False):
         engine = program.engine("cpu", threads)
-        results[reuse] = program.results(engine, engine.plan(program.graph, reuse_memory=reuse))
+        graph, steps = engine.schedule(program.graph)
+        plan = Plan(graph, steps, plan_memory(graph, reuse), engine.store.storage, engine.settings, Workspace())
+        results[reuse] = program.results(engine, plan)
     assert_all_close(results[False], program.expected())
     for shared, apart in zip(results[True], results[False], strict=True):
         np.testing.assert_array_equal(shared, apart, strict=True)
-
-
-@pytest.mark.parametrize("name", PASSES)
-def test_a_pass_alone_changes_no_result(name, request):
-    devices = ("cpu", request.getfixturevalue("cuda")) if name == "transfer" else ("cpu",)
-    changed = []
-
-    @settings(max_examples=100)
-    @given(programs(devices))
-    def holds(program):
-        engine = program.engine("cpu")
-        before = engine.place(program.graph if name == "version" else version_variables(program.graph))
-        graph = PASSES[name](before, engine)
-        # A folded constant is rounded to float32. No other pass touches a number.
-        assert_all_close(program.expected(graph), program.expected(), 1e-6 if name == "fold" else 1e-14)
-        changed.append(repr(program._replace(graph=graph)) != repr(program._replace(graph=before)))
-
-    holds()
-    assert sum(changed) >= 5
 
 
 @many

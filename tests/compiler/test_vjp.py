@@ -17,14 +17,14 @@ X, W, G = np.random.default_rng(0).standard_normal((3, 4, 4), np.float32)
 @given(programs(effects=False))
 def test_the_gradient_of_a_random_graph_matches_finite_differences(program):
     graph, engine, random = program.graph, program.engine("reference"), np.random.default_rng(0)
-    upstreams = [random.standard_normal(value.shape, np.float32) for value in graph.outputs]
+    cotangents = [random.standard_normal(value.shape, np.float32) for value in graph.outputs]
     directions = [random.standard_normal(value.shape) for value in graph.inputs]
 
     def objective(step):
         moved = [array + step * direction for array, direction in zip(program.arrays, directions, strict=True)]
-        return sum(map(np.vdot, upstreams, engine.plan(graph)(*moved)))
+        return sum(map(np.vdot, cotangents, engine.plan(graph)(*moved)))
 
-    backward = Graph(graph.inputs, gradients(graph.outputs, list(map(constant, upstreams)), graph.inputs))
+    backward = Graph(graph.inputs, gradients(graph.outputs, list(map(constant, cotangents)), graph.inputs))
     terms = np.concatenate(list(map(np.multiply, directions, engine.plan(backward)(*program.arrays))), axis=None)
     rounding = np.spacing(abs(objective(0))) / 1e-7  # the least slope that the differences can show
     floor = min(1, max(np.linalg.norm(terms), 4 * rounding / 1e-6))

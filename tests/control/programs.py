@@ -183,5 +183,15 @@ class SmoothProgram(Program):
         return [np.tanh(gradient)]
 
 
+def with_gradients(program, weights):
+    """The program's results, and the gradients of a weighted sum of them."""
+
+    def objective(a, b):
+        first, second = program(a, b)
+        return (first * weights[0] + second * weights[1]).sum()
+
+    return lambda a, b: (*program(a, b), *nj.grad(objective, argnums=(0, 1))(a, b))
+
+
 def matrices(seed, dtype=np.float32):
     return np.random.default_rng(seed).uniform(-0.7, 0.7, (2, SIZE, SIZE)).astype(dtype)

@@ -9,7 +9,7 @@ import pytest
 import nnjit as nj
 from nnjit.testing.comparison import traced
 from tests.checks import assert_close, gradcheck
-from tests.control.programs import PYTHON, Program, SmoothProgram, matrices
+from tests.control.programs import PYTHON, Program, SmoothProgram, matrices, with_gradients
 from tests.seeds import seeds
 
 SEEDS = seeds(everyday=12, full=80)
@@ -56,16 +56,6 @@ def test_a_gradient_equals_finite_differences_of_python(seed, placement):
     terms = gradient * direction
     assert_close(terms.sum(), (above - below) / 2e-6, TOLERANCE, floor=min(1, np.linalg.norm(terms)))
     assert_same_calls(program.log, python.log)
-
-
-def with_gradients(program, weights):
-    """The program's results, and the gradients of a weighted sum of them."""
-
-    def objective(a, b):
-        first, second = program(a, b)
-        return (first * weights[0] + second * weights[1]).sum()
-
-    return lambda a, b: (*program(a, b), *nj.grad(objective, argnums=(0, 1))(a, b))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

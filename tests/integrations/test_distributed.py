@@ -11,6 +11,7 @@ import nnjit as nj
 from nnjit.backends.cpu import CpuDevice
 from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import Engine, NativeEngine
+from nnjit.runtime.call import location_of
 from nnjit.training import feed
 from tests import gpu_rig
 from tests.integrations.ranks import of_every_rank, run_on
@@ -269,7 +270,7 @@ def ranks_whose_weights_lie_differently(group):
         with mock.patch.object(NativeEngine, "best_location", Engine.best_location):
             model = classifier()
     state = model._runtime.state
-    assert len(set(of_every_rank(state.engine.locations[state.network.weights["0.weight"]].layout))) == 2
+    assert len(set(of_every_rank(location_of(state.weights["0.weight"]).layout))) == 2
     assert_matches_one_process(group, model, *data(), batch_size=11, alone=alone)
 
 

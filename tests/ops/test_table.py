@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import nnjit as nj
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
-from nnjit.graph import BATCH, Constant, Input, Node, Op, Spec, Variable, constant, placeholder
+from nnjit.graph import BATCH, Commit, Constant, Input, Node, Op, Ref, Spec, constant, placeholder
 from nnjit.graph.sources import BatchRange
 from nnjit.native.grouping import may_mix_rows
 from nnjit.nn.modes import ModeDependent
-from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse
+from nnjit.ops import conv, feed, index, jumps, norm, plumbing, pool, shape, sparse
 from nnjit.ops.control import Control
 from nnjit.ops.layer_norm import LayerNorm
 from nnjit.ops.softmax import Softmax
@@ -28,11 +28,11 @@ from nnjit.transforms.decompose import has_decomposition
 from tests.checks import assert_function_matches_reference, assert_matches_reference, check_op, gradcheck
 
 WITHOUT_GRADIENT = {
-    "it has no inputs": (Input, Constant, Variable, BatchRange, jumps.Slot),
-    "it changes state, or fetches the data": (elementwise.Update, feed.Record, feed.TakeBatch),
+    "it has no inputs": (Input, Constant, Ref, BatchRange, jumps.Slot),
+    "it changes state, or fetches the data": (Commit, feed.Record, feed.TakeBatch),
     "it is added after differentiation": (jumps.Jump, plumbing.Fused),
     "it becomes other ops before differentiation": (ModeDependent,),
-    "its graphs are differentiated, by compiler/control_gradients.py": (Control,),
+    "its graphs are differentiated, by transforms/control_gradients.py": (Control,),
 }
 # One op of each family of backward ops.
 CROSS_SECTION = conv.Conv2d, pool.MaxPool2d, pool.AvgPool2d, norm.Spread, norm.BatchNorm, LayerNorm, Softmax

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
+from nnjit.compiler.store import STORE
 from nnjit.support.interruptions import ctrl_c_delayed
 from tests.nets import assert_same, blobs, floats, mlp, stateful
 
@@ -61,7 +62,7 @@ def test_ctrl_c_between_two_devices_waits_for_the_step(cuda):
     net = nj.Sequential(nj.Linear(8, device="cpu"), nj.ReLU(), nj.Linear(3, device=cuda))
     model, (x, y) = nj.Model(net, (4,), loss="cross_entropy"), blobs(32)
     twin = replay(copy.deepcopy(replay(model, x, y, 1)), x, y, 1)
-    [[prepared]] = model._runtime.shelf._idle.values()
+    [prepared] = model._runtime.executor._idle[0].plans.values()
     prepared.plan._segments[-2] = interrupting(prepared.plan._segments[-2])
     with pytest.raises(KeyboardInterrupt):
         model.train_step(x, y)
@@ -71,13 +72,13 @@ def test_ctrl_c_between_two_devices_waits_for_the_step(cuda):
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_ctrl_c_in_load_state_dict_waits_for_every_weight(device, monkeypatch):
     model, weights = mlp(device=device), mlp(device=device, seed=1).state_dict()
-    engine, write = model._runtime.state.engine, model._runtime.state.engine.write
+    write = STORE.write
 
     def write_and_interrupt_once(*args):
         monkeypatch.undo()
         interrupting(write)(*args)
 
-    monkeypatch.setattr(engine, "write", write_and_interrupt_once)
+    monkeypatch.setattr(STORE, "write", write_and_interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         model.load_state_dict(weights)
     assert_same(model.state_dict(), weights)
@@ -94,7 +95,7 @@ def test_a_second_ctrl_c_does_not_wait():
 
 def test_ctrl_c_before_a_divergence_is_seen_does_not_block_later_steps(monkeypatch):
     model, twin, x, y = mlp(loss="mse"), mlp(loss="mse"), floats(32, 4), floats(32, 3)
-    monkeypatch.setattr(model._runtime.updater, "check_health", ctrl_c)
+    monkeypatch.setattr(model._runtime.executor, "_has_diverged", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         model.fit(x, 1e30 * y, verbose=False)
     monkeypatch.undo()
@@ -106,7 +107,7 @@ class Listener(nj.callbacks.Callback):
         pass
 
 
-@pytest.mark.parametrize("way", ["in bursts", "a step at a time", "from batches"])
+@pytest.mark.parametrize("way", ["in chunks", "a step at a time", "from batches"])
 def test_divergence_names_the_epoch_and_batch_and_keeps_the_steps_before(way):
     model, x, y = stateful(loss="mse", metrics=[]), floats(320, 4), floats(320, 3)
     model.fit(x, y, epochs=2, verbose=False)

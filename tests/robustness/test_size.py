@@ -187,7 +187,7 @@ def test_kernels_reach_past_elements_2_to_the_31_and_32(tmp_path):
     (tmp_path / "table").unlink()
     table[rows] = floats(3, 16)
     engine, variable = new_engine("cpu", Settings()), Ref("table", Spec(table.shape, table.dtype))
-    engine.borrow(variable, "cpu", np.asarray(table))
+    engine.store.borrow(variable, "cpu", np.asarray(table))
     batches = placeholder(Spec((1, 3), np.int64))
     fetched = [TakeBatch()(variable(), batches, constant(0)), nj.ops.take(variable(), batches[0], axis=0)]
     for result in engine.plan(Graph([batches], fetched))(np.array([rows])):

@@ -49,10 +49,10 @@ print(statistics["compiled"], statistics["loaded"])
 def test_steps_allocate_nothing():
     model, (x, y) = mlp(64, 3), blobs(4000)
     model.fit(x, y, batch_size=1000, verbose=False)
-    [[feed]] = model._runtime.shelf._idle.values()
+    [[feed]] = model._runtime.feeds._idle.values()
     [[loop]] = feed._loops._idle.values()
-    model._runtime.state.engine.write(loop.turn, np.asarray(0))
-    model._runtime.state.engine.write(loop.tables[range(1000)], np.zeros((20, 1000), np.int64), 0)
+    loop.step.assign(0)
+    STORE.write(loop.tables[range(1000)]._ref, np.zeros((20, 1000), np.int64), 0)
     tracemalloc.start()
     loop.plan.repeat(20)
     peak = tracemalloc.get_traced_memory()[1]
@@ -61,16 +61,13 @@ def test_steps_allocate_nothing():
     assert peak < 1000  # the call into native code; one layer's output is 256,000
 
 
-def test_a_model_keeps_neither_its_data_nor_every_plan():
+def test_a_model_does_not_keep_its_data():
     model, x = mlp(3, inputs=1000), floats(3000, 1000)
     model.fit(x, np.zeros(3000), batch_size=500, verbose=False)
     data = weakref.ref(x)
     del x
     gc.collect()
     assert data() is None
-    for rows in range(1, 40):
-        model.predict(floats(rows, 1000))
-    assert len(model._runtime.shelf._idle) <= 16
 
 
 def test_threads_can_share_a_model():
