@@ -15,8 +15,11 @@ from nnjit.data.columns import Column
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value
 from nnjit.graph.graph import ancestors
+from nnjit.graph.size import Sizes, bound, has_batch
+from nnjit.graph.sources import FromSize
 from nnjit.graph.spec import Shape
 from nnjit.nn.constraints import WEIGHT, Wanted, convertible
+from nnjit.nn.free_axes import matches
 from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
@@ -67,13 +70,18 @@ class Checker:
         for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
             column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
             _check_names(column, fitted)
-            check_sample_shape(own_name, column.array.shape, sample.shape)
+            column.row = checked_sample(own_name, column.array.shape, sample)
             check_rows(column, columns[0] if columns else column)
             column.check(convertible(sample, column.array.dtype).constraint)
             columns.append(column)
+        sizes, by_input = self.sizes(columns), dict(zip(self.network.graph.inputs, columns, strict=True))
         for lookup, own, graph in self.lookups:
-            self._check_indices(lookup, own, graph, dict(zip(self.network.graph.inputs, columns, strict=True)))
+            self._check_indices(lookup, index_range_at(own, sizes), graph, by_input, sizes)
         return Examples(tuple(columns))
+
+    def sizes(self, inputs: Sequence[Column]) -> Sizes:
+        """The lengths of the net's free axes."""
+        return self.network.sizes_of([column.row.shape for column in inputs])
 
     def remember_columns(self, examples: Examples[Column]) -> None:
         columns = examples.inputs + examples.targets
@@ -83,10 +91,11 @@ class Checker:
         assert self.objective is not None
         if y is None:
             raise DataError(f"The loss needs targets, but `{prefix}y` is None.")
-        inputs, heads, outputs = self.inputs(x, prefix + "x").inputs, self.objective.heads, self.network.outputs
+        inputs, heads = self.inputs(x, prefix + "x").inputs, self.objective.heads
+        outputs = self.network.output_rows(self.sizes(inputs))
         count = len(heads) if self.network.lists_outputs else None
         targets = [
-            self._column(data, name, inputs[0], partial(head.loss._target, row_of(output), name=name))
+            self._column(data, name, inputs[0], partial(head.loss._target, output, name=name))
             for (name, data), head, output in zip(
                 _named(y, prefix + "y", count, "outputs"), heads, outputs, strict=True
             )
@@ -103,7 +112,8 @@ class Checker:
     ) -> Examples[Column]:
         """With each row's weight multiplied by that of its class, except in the rows that `exempt` marks."""
         assert self.objective is not None
-        heads, outputs, weights = self.objective.heads, self.network.outputs, list(examples.weights)
+        heads, weights = self.objective.heads, list(examples.weights)
+        outputs = self.network.output_rows(self.sizes(examples.inputs))
         count = len(heads) if self.network.lists_outputs else None
         for index, (name, given) in enumerate(_for_each_output(class_weight, "class_weight", count)):
             if given is None:
@@ -118,11 +128,11 @@ class Checker:
 
     def output_gradients(self, x: Any, gradient: Any) -> Examples[Column]:
         """The gradients stand where targets would."""
-        inputs, outputs = self.inputs(x).inputs, self.network.outputs
-        columns = []
+        inputs, columns = self.inputs(x).inputs, []
+        outputs = self.network.output_rows(self.sizes(inputs))
         given = _named(gradient, "output_gradient", len(outputs) if self.network.lists_outputs else None, "outputs")
         for (name, data), output in zip(given, outputs, strict=True):
-            column = Column(name, any_array(data, name, self.gpu), row_of(output))
+            column = Column(name, any_array(data, name, self.gpu), output)
             if column.array.shape != (expected := (len(inputs[0]), *column.row.shape)):
                 raise ShapeError(
                     f"`{name}` must be shaped like the output, {expected}, but it is {column.array.shape}."
@@ -139,13 +149,13 @@ class Checker:
         column.check(constraint)
         return column
 
-    def _weights(self, loss: Loss, output: Value, target: Column, by_row: tuple[str, Any]) -> Column | None:
+    def _weights(self, loss: Loss, output: Spec, target: Column, by_row: tuple[str, Any]) -> Column | None:
         """A weight for each row, or for each of the loss's terms as far as the weights have axes."""
         name, data = by_row
 
         def wants(given: Spec) -> Wanted:
             shape = () if given.shape == (1,) else given.shape
-            if shape != loss._terms_shape(row_of(output), target.row)[: len(shape)]:
+            if shape != loss._terms_shape(output, target.row)[: len(shape)]:
                 raise ShapeError(f"`{name}` must have one number for each row, but its rows are {given.shape}.")
             return Wanted(Spec(shape, output.dtype), WEIGHT)
 
@@ -160,15 +170,23 @@ class Checker:
             sources = [each for each in nodes if not each.inputs]
             inputs = [each.output for each in sources if isinstance(each.op, Input)]
             is_plain = not any(each.op.on_host or isinstance(each.op, Control) for each in nodes)
-            if inputs and is_plain and all(isinstance(each.op, Input | Constant) for each in sources):
+            is_by_row = not any(isinstance(each.op, FromSize) and has_batch(each.op.size) for each in sources)
+            if (
+                inputs
+                and is_plain
+                and is_by_row
+                and all(isinstance(each.op, Input | Constant | FromSize) for each in sources)
+            ):
                 found.append((node, own, Graph(inputs, [own.indices])))
         return found
 
-    def _check_indices(self, lookup: Node, own: IndexRange, graph: Graph, columns: Mapping[Value, Column]) -> None:
+    def _check_indices(
+        self, lookup: Node, own: IndexRange, graph: Graph, columns: Mapping[Value, Column], sizes: Sizes
+    ) -> None:
         read, (_, lowest, length) = [columns[value] for value in graph.inputs], own
         for rows in read[0].chunks() if isinstance(length, int) else ():
             batch = [downloaded(column.take(rows)).astype(column.row.dtype) for column in read]
-            [indices] = interpret(graph.with_batch(len(batch[0])), batch, {})
+            [indices] = interpret(graph.at({**sizes, "batch": len(batch[0])}), batch, {})
             wrong = (indices < lowest) | (indices >= length)
             if wrong.any():
                 row = f" in row {rows.start + np.argwhere(wrong)[0, 0]}" * (indices.shape[:1] == batch[0].shape[:1])
@@ -204,15 +222,25 @@ def _check_names(column: Column, fitted: Names | None) -> None:
         )
 
 
-def check_sample_shape(name: str, shape: Shape, sample: Shape) -> None:
+def index_range_at(own: IndexRange, sizes: Sizes) -> IndexRange:
+    return IndexRange(own.indices, *bound((own.lowest, own.length), sizes))
+
+
+def checked_sample(name: str, shape: Shape, spec: Spec) -> Spec:
+    """One row of an input, as the net takes it from an array of `shape`."""
+    sample = spec.shape
     if shape and (shape[1:] == sample or {shape[1:], sample} == {(), (1,)}):
-        return
+        return spec
+    if shape and matches(sample, shape[1:]):
+        return spec.with_shape(shape[1:])
     hint = ""
-    if shape == sample:
+    if len(shape) == len(sample) + 1 and matches(sample, tuple(length or 1 for length in shape[1:])):
+        hint = " A free axis cannot be empty."
+    elif matches(sample, shape):
         hint = f" For a single sample, pass `{name}[None]`."
-    elif len(sample) == 3 and shape[1:] == (*sample[1:], sample[0]):
+    elif len(sample) == 3 and matches((*sample[1:], sample[0]), shape[1:]):
         hint = f" It looks like NHWC, and images here are NCHW: pass `{name}.transpose(0, 3, 1, 2)`."
-    elif (1, *shape[1:]) == sample:
+    elif matches(sample, (1, *shape[1:])):
         hint = f" To add the axis of channels, pass `{name}[:, None]`."
     expected = ", ".join(map(str, ("rows", *sample)))
     raise ShapeError(f"`{name}` must have the shape ({expected}), but it has {shape}.{hint}")
@@ -227,7 +255,7 @@ def check_rows(column: Column, first: Column) -> None:
         raise DataError(f"`{column.name}` has no rows.")
 
 
-def _class_weights(name: str, given: Any, loss: Loss, output: Value, target: Column) -> np.ndarray:
+def _class_weights(name: str, given: Any, loss: Loss, output: Spec, target: Column) -> np.ndarray:
     """The weight of each target's class. A soft target mixes those of its classes."""
     if not isinstance(loss, CrossEntropy | BinaryCrossEntropy):
         raise DataError(f"`{name}` needs a cross-entropy loss, which has classes; use `sample_weight` with this one.")

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.data.columns import HOST_CHUNK, Column
-from nnjit.data.examples import Checker, Examples
+from nnjit.data.examples import Checker, Examples, index_range_at
 from nnjit.nn.constraints import FINITE
 
-MOST_KINDS = 64
+MOST_KINDS = 1024  # each length of a free axis is one. Any further kinds take the full check.
 FALSE = b"\0"  # searching the bytes of a small mask for it is several times quicker than `all`
 
 Test: TypeAlias = Callable[[np.ndarray], bool]
@@ -67,7 +67,9 @@ class Screens:
         if signature is None or signature in self._known or len(self._known) >= MOST_KINDS:
             return
         positions = {value: position for position, value in enumerate(self._checker.network.graph.inputs)}
-        ranges = [own for _, own, _ in self._checker.lookups if isinstance(own.length, int)]
+        sizes = self._checker.sizes(examples.inputs)
+        ranges = [index_range_at(own, sizes) for _, own, _ in self._checker.lookups]
+        ranges = [own for own in ranges if isinstance(own.length, int)]
         is_plain = all(array.dtype.isnative and array.dtype.kind in "biuf" for array in arrays)
         if is_plain and all(own.indices in positions for own in ranges):  # computed indices need the full check
             self._known[signature] = Screen(examples, [(positions[own.indices], *own[1:]) for own in ranges], kind)

@@ -8,7 +8,7 @@ from typing import Any
 from nnjit import ops
 from nnjit.data.arrays import host_array
 from nnjit.data.columns import Column
-from nnjit.data.examples import check_sample_shape
+from nnjit.data.examples import checked_sample
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Spec, Value, constant
 from nnjit.graph.trace import at_users_line
@@ -41,13 +41,13 @@ def traced_inputs(network: Network, given: Sequence[Any]) -> list[Value]:
 
 def _as_batch(given: Any, sample: Spec, name: str) -> Value:
     if isinstance(given, Value):
-        check_sample_shape(name, given.shape, sample.shape)
+        sample = checked_sample(name, given.shape, sample)
         if given.dtype.kind not in {"f": "bif", "i": "bi", "b": "b"}[sample.dtype.kind]:
             raise DataError(at_users_line(f"`{name}` must be {sample.dtype}, but it is {given.dtype}; use `astype`."))
         value = given.current()
     else:
         column = Column(name, host_array(given, name), sample)
-        check_sample_shape(name, column.array.shape, sample.shape)
+        column.row = sample = checked_sample(name, column.array.shape, sample)
         column.check(convertible(sample, column.array.dtype).constraint)
         value = constant(column.array, sample.dtype)
     value = cast(value, sample.dtype)

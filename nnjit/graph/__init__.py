@@ -3,12 +3,12 @@
 from nnjit.graph.graph import Graph
 from nnjit.graph.node import Node, Scope, Value, current_scope, scope
 from nnjit.graph.op import Op
+from nnjit.graph.size import BATCH, Size
 from nnjit.graph.sources import Commit, Constant, Input, Ref, constant, placeholder
-from nnjit.graph.spec import BATCH, Batched, Layout, Spec
+from nnjit.graph.spec import Layout, Spec
 
 __all__ = [
     "BATCH",
-    "Batched",
     "Commit",
     "Constant",
     "Graph",
@@ -18,6 +18,7 @@ __all__ = [
     "Op",
     "Ref",
     "Scope",
+    "Size",
     "Spec",
     "Value",
     "constant",

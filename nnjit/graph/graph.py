@@ -10,8 +10,8 @@ from typing import Any
 
 from nnjit.errors import TraceError
 from nnjit.graph.node import Node, Scope, Value, scope
-from nnjit.graph.sources import BatchRange, Input, placeholder
-from nnjit.graph.spec import Batched
+from nnjit.graph.size import Sizes, solved
+from nnjit.graph.sources import Input
 from nnjit.graph.trace import tracing
 
 Rule = Callable[[Node, list[Value]], Sequence[Value] | None]
@@ -46,7 +46,6 @@ class Graph:
         """Make every node anew, and say what became of each value.
 
         `rule(node, new inputs)` runs in the node's scope and gives its new outputs, or None for a plain copy.
-        If it gives the inputs a batch size, the rest of the graph follows.
         """
         new: dict[Value, Value] = {}
         for node in order or self.nodes:
@@ -54,10 +53,7 @@ class Graph:
             if node.op.graphs:
                 node, needed = self._with_explicit_residuals(node)
             with scope(*node.scope):
-                if isinstance(node.op, BatchRange) and (batch := self._bound_batch(new)) is not None:
-                    outputs: Sequence[Value] = [node.op.with_batch(batch)]
-                else:
-                    outputs = rule(node, inputs) or remade(node, inputs, rule)
+                outputs = rule(node, inputs) or remade(node, inputs, rule)
             new.update(zip(needed, outputs[: len(needed)], strict=True))
         return new
 
@@ -77,13 +73,6 @@ class Graph:
         explicit.op, explicit.outputs = op.returning(residuals), (*results, *map(node.outputs.__getitem__, residuals))
         return explicit, explicit.outputs
 
-    def _bound_batch(self, new: dict[Value, Value]) -> int | None:
-        for value in self.inputs:
-            for length, given in zip(value.shape, new.get(value, value).shape, strict=False):
-                if isinstance(length, Batched) and not isinstance(given, Batched):
-                    return given // length.multiple
-        return None
-
     def rewrite(self, rule: Rule) -> Graph:
         with tracing():
             return self.image(self.replay(rule))
@@ -96,17 +85,39 @@ class Graph:
             (new[node.outputs[0]].node for node in self.effects),
         )
 
-    def with_batch(self, batch: int) -> Graph:
-        def bind(node: Node, inputs: list[Value]) -> list[Value] | None:
-            return [placeholder(node.op.spec.with_batch(batch))] if isinstance(node.op, Input) else None
+    def at(self, sizes: Sizes) -> Graph:
+        """The graph with `sizes` for those of its symbols."""
+        return self.rewrite(binding(sizes))
 
-        return self.rewrite(bind)
+    def with_batch(self, batch: int) -> Graph:
+        return self.at({"batch": batch})
+
+    def sizes_for(self, arguments: Sequence[Any]) -> Sizes:
+        """What its symbols stand for, if these values, arrays or specs are its inputs."""
+        return solved((value.shape for value in self.inputs), (argument.shape for argument in arguments))
 
     def __call__(self, *arguments: Value) -> list[Value]:
         """Trace this graph's outputs into another graph, with `arguments` for its inputs."""
         given = {value.node: [argument] for value, argument in zip(self.inputs, arguments, strict=True)}
-        new = self.replay(lambda node, inputs: given.get(node))
+        bind = binding(self.sizes_for(arguments))
+        new = self.replay(lambda node, inputs: given.get(node) or bind(node, inputs))
         return [new[value] for value in self.outputs]
+
+
+def with_op_at(node: Node, sizes: Sizes) -> Node:
+    """A stand-in for `node` in a rule, whose op has `sizes` for its symbols."""
+    if not sizes or (op := node.op.at(sizes)) is node.op:
+        return node
+    stand_in = copy.copy(node)
+    stand_in.op = op
+    return stand_in
+
+
+def binding(sizes: Sizes) -> Rule:
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        return remade(with_op_at(node, sizes), inputs, rule)
+
+    return rule
 
 
 def remade(node: Node, inputs: Sequence[Value], rule: Rule, where: Scope | None = None) -> Sequence[Value]:

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph.spec import Batched, Shape, Spec
+from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS, traced_ufunc, untraceable
+from nnjit.graph.size import Size
+from nnjit.graph.spec import Shape, Spec
 from nnjit.graph.trace import TRACE, at_users_line, within
 
 if TYPE_CHECKING:
@@ -90,17 +92,6 @@ class Node:
         return f"{self.op.name} in layer '{self.scope.layer}'" if self.scope.layer else self.op.name
 
 
-ARRAY_FUNCTIONS: dict[str, Callable[..., Value]] = {}
-"""What a value's operators do, by NumPy's names. `nnjit.ops` fills it in."""
-
-ARRAY_METHODS: dict[str, Any] = {}
-"""A value's methods and properties, such as `reshape` and `T`. `nnjit.ops` fills it in."""
-
-
-def _untraceable(what: str) -> TraceError:
-    return TraceError(at_users_line(f"{what} cannot be traced; see `nnjit.ops`, or wrap the call in `nj.lift`."))
-
-
 class Value(NDArrayOperatorsMixin):
     """An array that a graph will compute. `==` compares elements, so look values up in sets, not in lists."""
 
@@ -129,15 +120,11 @@ class Value(NDArrayOperatorsMixin):
         raise TraceError(at_users_line(f"{self!r} is neither an `nj.Variable` nor a buffer, so it cannot be assigned."))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
-        if options.get("out", [None])[0] is operands[0]:  # `x += y` rebinds x
-            del options["out"]
-        if method != "__call__" or options or ufunc.__name__ not in ARRAY_FUNCTIONS:
-            raise _untraceable(f"This use of numpy.{ufunc.__name__}")
-        return ARRAY_FUNCTIONS[ufunc.__name__](*operands)
+        return traced_ufunc(ufunc, method, operands, options)(*operands)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Value:
         if function.__name__ not in ARRAY_FUNCTIONS:
-            raise _untraceable(f"numpy.{function.__name__}")
+            raise untraceable(f"numpy.{function.__name__}")
         return ARRAY_FUNCTIONS[function.__name__](*args, **kwargs)
 
     def __getitem__(self, index: Any) -> Value:
@@ -147,7 +134,7 @@ class Value(NDArrayOperatorsMixin):
         raise TraceError(at_users_line(f"{self!r} cannot be changed in place; make a new one with `nj.ops.where`."))
 
     def __len__(self) -> int:
-        if not self.shape or isinstance(self.shape[0], Batched):
+        if not self.shape or isinstance(self.shape[0], Size):
             raise TraceError(f"{self!r} has no first axis of a known length to count or loop over; use its `shape`.")
         return self.shape[0]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnjit.errors import TraceError
 from nnjit.graph.node import Node
+from nnjit.graph.size import Sizes, bound
 
 if TYPE_CHECKING:
     from nnjit.graph.graph import Graph
@@ -22,9 +23,9 @@ SAVED_OPS: dict[str, type] = {}
 class Op:
     """A coarse operation: a shape rule, a NumPy reference, and a gradient rule or a decomposition into other ops.
 
-    A subclass is a frozen dataclass of its settings, none of which may depend on the batch size while a net
-    is traced. Calling an instance on values adds a node. With several outputs, `infer`, `reference` and the
-    call itself give a tuple.
+    A subclass is a frozen dataclass of its settings. Calling an instance on values adds a node. With several
+    outputs, `infer`, `reference` and the call itself give a tuple. While a net is traced, settings and shapes may hold
+    symbolic sizes; `infer` runs again once those are numbers, before `reference` or any kernel does.
     """
 
     infer: Callable[..., Any]
@@ -68,6 +69,10 @@ class Op:
     def parameters(self, inputs: Sequence[Spec]) -> list[Spec]:
         """The specs of its graphs' inputs, in a node with these inputs."""
         raise NotImplementedError
+
+    def at(self, sizes: Sizes) -> Op:
+        """The op with `sizes` for the symbols in its settings, apart from its graphs. Itself, if there are none."""
+        return bound(self, sizes)
 
     def gradient(self, node: Node, cotangent: Any, /) -> Sequence[Value | None]:
         """The gradient for each of `node`'s inputs, given the gradient of its output. None means zero."""

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnjit.errors import ShapeError
+from nnjit.graph.conditions import at_least
 from nnjit.graph.node import Value
 from nnjit.graph.op import Op
-from nnjit.graph.spec import NOTHING, Batched, Spec
+from nnjit.graph.size import Size, Sizes, substituted
+from nnjit.graph.spec import NOTHING, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +62,40 @@ class Commit(Op):
 
 
 @dataclass(frozen=True)
-class BatchRange(Op, saved_as="op.batch_range"):
-    """0, 1, ... up to `multiple` times the batch size. Binding the batch makes it a constant."""
+class FromSize(Op):
+    """Integers that follow from a symbolic size. Binding that makes them a constant."""
 
-    multiple: int
+    size: Size
     is_shared = True
 
-    def infer(self) -> Spec:
-        if self.multiple < 0:
-            raise ShapeError(f"a length cannot be {self.multiple} times the batch size")
-        return Spec((Batched(self.multiple),), np.int64)
+    def array(self, size: int) -> np.ndarray:
+        raise NotImplementedError
 
-    def with_batch(self, batch: int) -> Value:
-        return constant(np.arange(self.multiple * batch))
+    def at(self, sizes: Sizes) -> Op:
+        size = substituted(self.size, sizes)
+        return type(self)(size) if isinstance(size, Size) else Constant(self.array(size))
+
+
+class SizeOf(FromSize, saved_as="op.size"):
+    """The size itself."""
+
+    def infer(self) -> Spec:
+        return Spec((), np.int64)
+
+    def array(self, size: int) -> np.ndarray:
+        return np.array(size, np.int64)
+
+
+class Arange(FromSize, saved_as="op.arange"):
+    """0, 1, ... size - 1"""
+
+    def infer(self) -> Spec:
+        if not at_least(self.size, 0):
+            raise ShapeError(f"a length cannot be {self.size}")
+        return Spec((self.size,), np.int64)
+
+    def array(self, size: int) -> np.ndarray:
+        return np.arange(size)
 
 
 def placeholder(spec: Spec) -> Value:

@@ -11,31 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnjit.errors import ShapeError
+from nnjit.graph.conditions import agree, same_shape
+from nnjit.graph.size import Size, atom_count, substituted
 
 Layout: TypeAlias = tuple[int, ...]
 """An array's axes in the order in which they lie in memory, outermost first: (0, 2, 3, 1) is channels-last."""
 
+Shape: TypeAlias = tuple[Any, ...]  # of int; while a net is traced, also of Size
 
-@dataclass(frozen=True)
-class Batched:
-    """A length that is a multiple of the batch size, which is not known until a plan is made."""
-
-    multiple: int = 1
-
-    def __mul__(self, other: int | Batched) -> Batched:
-        if isinstance(other, Batched):
-            raise ShapeError("An array with the batch on two of its axes cannot be reshaped.")
-        return Batched(self.multiple * other)
-
-    __rmul__ = __mul__
-
-    def __repr__(self) -> str:
-        return "batch" if self.multiple == 1 else f"{self.multiple}*batch"
-
-
-BATCH = Batched()
-
-Shape: TypeAlias = tuple[Any, ...]  # of int; while a net is traced, also of Batched
+Batched = Size  # pickles of release 1 look for it here
 
 
 @dataclass(frozen=True, init=False)
@@ -46,7 +30,7 @@ class Spec:
     dtype: np.dtype
 
     def __init__(self, shape: Iterable[Any] | int, dtype: DTypeLike) -> None:
-        object.__setattr__(self, "shape", (shape,) if isinstance(shape, int) else tuple(shape))
+        object.__setattr__(self, "shape", (shape,) if isinstance(shape, int | Size) else tuple(shape))
         object.__setattr__(self, "dtype", np.dtype(dtype))
 
     @property
@@ -65,7 +49,11 @@ class Spec:
         return Spec(shape, self.dtype)
 
     def with_batch(self, batch: int) -> Spec:
-        return self.with_shape(n.multiple * batch if isinstance(n, Batched) else n for n in self.shape)
+        return self.with_shape(substituted(length, {"batch": batch}) for length in self.shape)
+
+    def agrees_with(self, other: Spec) -> bool:
+        """Whether they may be equal, once their sizes are known."""
+        return self.dtype == other.dtype and same_shape(self.shape, other.shape)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -75,12 +63,12 @@ NOTHING = Spec((0,), bool)  # the output of a node that has only an effect
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's rule, for lengths that may be `Batched`."""
+    """NumPy's rule, but a symbolic size is never stretched. Of sizes that must be equal, it gives the simplest."""
     rank = max(map(len, shapes), default=0)
     result = []
     for lengths in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = set(lengths) - {1}
-        if len(distinct) > 1:
+        simplest, *others = sorted([length for length in lengths if length != 1], key=atom_count) or [1]
+        if not all(agree(simplest, other) for other in others):
             raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
-        result.append(distinct.pop() if distinct else 1)
+        result.append(simplest)
     return tuple(result)

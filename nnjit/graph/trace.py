@@ -33,11 +33,12 @@ class Trace:
 
     Attributes:
         owner: in words, the function, branch or loop whose values these are.
-        outer: the trace around a branch or a loop, from which it inherits the last three attributes.
+        outer: the trace around a branch or a loop, from which it inherits the last four attributes.
         iteration: in a loop, the number of the iteration.
         is_conditional: whether it depends on the data if this code runs.
         is_read_only: whether nothing but its results can come out, so that it must change no state.
         is_template: whether the graph is kept to be replayed, in a mode and at sizes that are not known yet.
+        floats: the dtype of fractions that are computed from sizes, such as `1 / x.shape[1]`.
         frame: what each variable holds, where variables may be used.
         new_key: gives the key for one more random array of a shape, where there is a source of them.
     """
@@ -48,6 +49,7 @@ class Trace:
         self.iteration: Value | None = None
         self.is_conditional = self.is_read_only = self.is_sealed = False
         self.is_template: bool = outer.is_template if outer else False
+        self.floats: np.dtype = outer.floats if outer else np.dtype(np.float64)
         self.frame: Frame | None = outer.frame if outer else None
         self.new_key: Callable[[Shape], Key] | None = outer.new_key if outer else None
 

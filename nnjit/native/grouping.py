@@ -1,6 +1,7 @@
 """How many of a batch's samples may run together, while each still gets what it would alone."""
 
-from nnjit.graph import Batched, Graph, Input, Node, Value
+from nnjit.graph import Graph, Input, Node, Size, Value
+from nnjit.graph.sources import SizeOf
 
 MOST_ROWS, GROUP_BYTES = 24, 256 * 1024  # of a group, and of its widest layer
 
@@ -13,7 +14,7 @@ def rows_in_a_group(graph: Graph, widest_row: int) -> int:
 
 def may_mix_rows(node: Node) -> bool:
     """Whether a row's result may depend on the other rows or on its place among them. A false alarm costs only time."""
-    if node.op.on_host or node.op.graphs:
+    if node.op.on_host or node.op.graphs or isinstance(node.op, SizeOf):
         return True
     batched = [value for value in node.inputs if _batch_axes(value)]
     if not batched:  # an op that makes a batch out of nothing, such as `arange`, tells the rows apart
@@ -24,4 +25,4 @@ def may_mix_rows(node: Node) -> bool:
 
 
 def _batch_axes(value: Value) -> list[int]:
-    return [axis for axis, length in enumerate(value.shape) if isinstance(length, Batched)]
+    return [axis for axis, length in enumerate(value.shape) if isinstance(length, Size)]

@@ -30,6 +30,8 @@ from nnjit.nn.network import Network
 
 PREDICT, PREDICT_BATCH = 1, 2
 
+_input_shapes: dict[int, list[Any]] = {}  # by a net's identity, since a handle from `@njit` code has only its block
+
 
 class Predictor(Handle):
     """A snapshot of a model, on the CPU. Pass it to `@njit` functions: every predictor has the same Numba type.
@@ -52,7 +54,8 @@ class Predictor(Handle):
             return block.Parts(methods, tables + more_tables, [frozen, reached, more])
 
         self._block = block.pack(build)
-        self._block.head[block.NET] = identity(graph)
+        self._block.head[block.NET] = net = identity(graph)
+        _input_shapes[net] = [value.shape[1:] for value in graph.inputs]
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
         """Write the output for one sample into `out`. Only their sizes and dtypes matter, and not their shapes."""
@@ -68,7 +71,8 @@ class Predictor(Handle):
         """Take the weights of a model of the same net. Copies take them too, so none should be running."""
         if not hasattr(model, "_network"):
             raise DataError(f"`sync` takes a model, but got a {type(model).__name__}.")
-        graph, head = inference_graph(model._network), self._block.head
+        head = self._block.head
+        graph = inference_graph(model._network.like(_input_shapes[int(head[block.NET])]))
         if identity(graph) != head[block.NET]:
             raise DataError("This predictor was made for another net, or another dtype. Call `model.predictor()`.")
         memory = Frozen(graph, model.state_dict()).memory

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from nnjit.graph import Batched, Graph, Node, Ref, Value, placeholder, scope
+from nnjit.graph import Graph, Node, Ref, Size, Value, placeholder, scope
 from nnjit.graph.closure import Closure
-from nnjit.graph.graph import remade
+from nnjit.graph.graph import remade, with_op_at
+from nnjit.graph.size import Sizes, bound, symbols_in
 from nnjit.graph.trace import tracing
 from nnjit.nn.modes import Mode, ModeDependent
 from nnjit.ops.control import Cond, Loop
@@ -18,26 +19,36 @@ from nnjit.transforms.control_gradients import distinct
 
 
 def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping[str, Value] = {}) -> list[Value]:
-    """The outputs of `graph` for `inputs`, in one mode, and with its gradients taken.
+    """The outputs of `graph` for `inputs`, at their sizes, in one mode, and with its gradients taken.
 
     A weight that `weights` lacks stays a plain read of the graph's own `Ref`.
     """
+    return _expanded(graph, inputs, mode, graph.sizes_for(inputs), weights)
+
+
+def _expanded(
+    graph: Graph, inputs: Sequence[Value], mode: Mode, sizes: Sizes, weights: Mapping[str, Value] = {}
+) -> list[Value]:
+    free = {name: size for name, size in sizes.items() if name != "batch"}
     given = {value.node: [argument] for value, argument in zip(graph.inputs, inputs, strict=True)}
 
     def rule(node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node in given:
+            return given[node]
+        node = with_op_at(node, sizes)
         op = node.op
         with scope(mode.prefix + node.scope.layer):
             if isinstance(op, Ref) and op.path in weights:
                 return [weights[op.path]]
             if isinstance(op, ModeDependent):
-                return op.expand(mode, [value.spec for value in node.inputs], *operands)
+                return op.expand(mode, [bound(value.spec, free) for value in node.inputs], *operands)
             if isinstance(op, Draw):
-                return [mode.drawing(op, node.inputs[0].spec)(*operands)]
-            if isinstance(op, Grad) and _is_bound(operands):
-                return _gradient(op, operands, mode)
+                return [mode.drawing(op, bound(node.inputs[0].spec, free))(*operands)]
+            if isinstance(op, Grad) and _is_bound(op.function, sizes):
+                return _gradient(op, operands, mode, sizes)
             if any(isinstance(inner.op, ModeDependent | Grad) for own in op.graphs for inner in own.all_nodes()):
-                return _retraced(node, operands, mode)
-            return given.get(node) or remade(node, operands, rule)
+                return _retraced(node, operands, mode, sizes)
+            return remade(node, operands, rule)
 
     new = graph.replay(rule)
     return [new[value] for value in graph.outputs]
@@ -50,17 +61,17 @@ def with_batch(graph: Graph, batch: int) -> Graph:
         return Graph(inputs, expanded(graph, inputs, Mode()), trace.effects)
 
 
-def _is_bound(values: Sequence[Value]) -> bool:
-    return not any(isinstance(length, Batched) for value in values for length in value.shape)
+def _is_bound(graph: Graph, sizes: Sizes) -> bool:
+    return not any(isinstance(sizes[name], Size) for node in graph.all_nodes() for name in symbols_in(node.op))
 
 
-def _gradient(op: Grad, operands: list[Value], mode: Mode) -> list[Value]:
+def _gradient(op: Grad, operands: list[Value], mode: Mode, sizes: Sizes) -> list[Value]:
     arguments = list(map(distinct, operands[: op.arguments]))
-    [result] = expanded(op.function, [*arguments, *operands[op.arguments :]], mode)
+    [result] = _expanded(op.function, [*arguments, *operands[op.arguments :]], mode, sizes)
     return [result, *or_zeros(loss_gradients(result.current(), arguments), arguments)]
 
 
-def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
+def _retraced(node: Node, operands: list[Value], mode: Mode, sizes: Sizes) -> Sequence[Value]:
     """An op whose graphs are traced anew, so that they can use the model's state, and assign its buffers."""
     op = node.op
     specs = op.parameters([value.spec for value in operands])
@@ -68,7 +79,7 @@ def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
     def replayed(graph: Graph, count: int, captured: Sequence[Value], owner: str, **traits: bool) -> Region:
         with region(owner, **traits) as trace:
             parameters = list(map(placeholder, specs[:count]))
-            outputs = [value.current() for value in expanded(graph, [*parameters, *captured], mode)]
+            outputs = [value.current() for value in _expanded(graph, [*parameters, *captured], mode, sizes)]
         return Region(trace, parameters, outputs)
 
     if isinstance(op, Cond):
@@ -82,5 +93,5 @@ def _retraced(node: Node, operands: list[Value], mode: Mode) -> Sequence[Value]:
         return add_loop(limit, state, sequences, body, test, op.rows, op.reverse)
     with tracing(str(node)) as trace:
         trace.is_read_only, parameters = True, list(map(placeholder, specs))
-        closure = Closure.of(trace, parameters, expanded(op.graphs[0], parameters, mode))
+        closure = Closure.of(trace, parameters, _expanded(op.graphs[0], parameters, mode, sizes))
     return Node(op.with_graphs(closure.closed(closure.captured)), [*operands, *closure.captured]).outputs

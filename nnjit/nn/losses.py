@@ -12,16 +12,20 @@ import numpy as np
 from nnjit import ops
 from nnjit.errors import DataError, FormatError, ShapeError, TraceError
 from nnjit.graph import BATCH, Graph, Spec, Value, placeholder
+from nnjit.graph.size import Sizes, bound, has_batch, solved
 from nnjit.graph.trace import tracing
 from nnjit.nn import links
 from nnjit.nn.constraints import PROBABILITY, Wanted, convertible, label_below
 from nnjit.nn.expansion import expanded
+from nnjit.nn.free_axes import FreeAxes, free_sizes
 from nnjit.nn.modes import Mode
-from nnjit.nn.network import row_of
+from nnjit.nn.network import free_axes_of, row_of
 from nnjit.ops.elementwise import elementwise, indicator
 from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_loss_of_probability, paired, squared_error
 from nnjit.scalar import Formula, where
 from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown
+
+MOST_TRACES = 64  # of a user's loss. Only targets whose lengths vary apart from the output's need many.
 
 
 class Loss:
@@ -165,7 +169,7 @@ class CrossEntropy(LogLoss):
     link, _logits_behind = "Softmax", links.before_softmax
 
     def _for_output(self, output: Value) -> Self:
-        if output.ndim < 2 or output.shape[-1] < 2:
+        if output.ndim < 2 or output.shape[-1] in (0, 1):
             raise ShapeError(
                 f"Cross-entropy needs at least 2 classes on the last axis, but the net gives {output.shape}. "
                 'For one output use "binary_cross_entropy".'
@@ -209,6 +213,10 @@ class OfArrays(Loss):
     name: str
     function: Callable[[Value, Value], Value] | None
     traces: list[Graph] = field(default_factory=list)
+    free_axes: tuple[int, ...] = ()  # of a row of the prediction. One trace serves all their lengths.
+
+    def _for_output(self, output: Value) -> Self:
+        return replace(self, traces=[], free_axes=free_axes_of(output))
 
     def _target(self, output: Spec, given: Spec, name: str) -> Wanted:
         shape = output.shape if {given.shape, output.shape} == {(), (1,)} else given.shape
@@ -220,34 +228,74 @@ class OfArrays(Loss):
         if not self.traces:
             with contextlib.suppress(Exception):  # it wants other targets
                 self._trace(output, output)
-        return next((row_of(graph.inputs[1]) for graph in self.traces), None)
+        targets = (bound(row_of(graph.inputs[1]), _row_sizes(graph, output)) for graph in self.traces)
+        return next(targets, None)
 
     def _terms_shape(self, output: Spec, target: Spec) -> tuple[Any, ...]:
-        return self._trace(output, target).outputs[0].shape[1:]
+        graph = self._trace(output, target)
+        return bound(graph.outputs[0].shape[1:], _row_sizes(graph, output, target))
 
     def _terms(self, prediction: Value, target: Value) -> Value:
         return expanded(self._trace(row_of(prediction), row_of(target)), [prediction, target], Mode())[0]
 
-    def _trace(self, *rows: Spec) -> Graph:
-        specs = [row.with_shape((BATCH, *row.shape)) for row in rows]
-        for graph in self.traces:
-            if [value.spec for value in graph.inputs] == specs:
-                return graph
+    def _trace(self, output: Spec, target: Spec) -> Graph:
+        graph = next((graph for graph in self.traces if _takes(graph, output, target)), None)
+        if graph is None:
+            graph = self._new_trace(output, target)
+            self.traces[:] = [*self.traces[1 - MOST_TRACES :], graph]
+        if self.free_axes:
+            FreeAxes(graph).check(_row_sizes(graph, output, target), f"The loss `{self.name}`")
+        return graph
+
+    def _new_trace(self, output: Spec, target: Spec) -> Graph:
+        """An axis of the target counts as free if it is as long as a free one of the output, and in the same place."""
         if self.function is None:
             raise FormatError(
-                f"The loss `{self.name}` was saved before it had met targets like {specs[1]}. "
-                f"Load the model with `functions=[{self.name}]`."
+                f"The loss `{self.name}` was saved before it had met targets like "
+                f"{target.with_shape((BATCH, *target.shape))}. Load the model with `functions=[{self.name}]`."
             )
+        free = dict(zip(self.free_axes, free_sizes(), strict=False))
+        prediction = output.with_shape(free.get(axis, length) for axis, length in enumerate(output.shape))
+        errors = []
+        for shift in dict.fromkeys([0, output.ndim - target.ndim]):  # places count from the front, or from the back
+            if free and all(
+                target.shape[axis - shift :][:1] == (output.shape[axis],) and axis >= shift for axis in free
+            ):
+                shape = [free.get(axis + shift, length) for axis, length in enumerate(target.shape)]
+                try:
+                    return self._traced(prediction, target.with_shape(shape))
+                except (ShapeError, TraceError) as error:  # the lengths may be alike by chance
+                    errors.append(error)
+        try:
+            return self._traced(prediction, target)
+        except ShapeError as error:
+            if errors or not free:
+                raise errors[0] if errors else error from None
+            raise ShapeError(
+                f"The net gives rows of {output.shape}, and the targets' are {target.shape}. {error}"
+            ) from None
+
+    def _traced(self, *rows: Spec) -> Graph:
+        assert self.function is not None
+        specs = [row.with_shape((BATCH, *row.shape)) for row in rows]
         inputs = [placeholder(spec) for spec in specs]
         with tracing() as trace:
-            trace.is_template = True
+            trace.is_template, trace.floats = True, rows[0].dtype
             terms = self.function(*inputs)
         if not isinstance(terms, Value) or terms.dtype.kind != "f":
             raise TraceError(f"The loss `{self.name}` must compute floats from its arguments, but it gave {terms!r}.")
-        if terms.shape[:1] != (BATCH,) or BATCH in terms.shape[1:]:
+        if terms.shape[:1] != (BATCH,) or any(map(has_batch, terms.shape[1:])):
             raise ShapeError(f"The loss `{self.name}` must give one value a row, but it gave the shape {terms.shape}.")
-        self.traces.append(Graph(inputs, [terms], trace.effects))
-        return self.traces[-1]
+        return Graph(inputs, [terms], trace.effects)
+
+
+def _row_sizes(graph: Graph, *rows: Spec) -> Sizes:
+    return solved((value.shape[1:] for value in graph.inputs[: len(rows)]), (row.shape for row in rows))
+
+
+def _takes(graph: Graph, *rows: Spec) -> bool:
+    sizes = _row_sizes(graph, *rows)
+    return all(bound(row_of(value), sizes) == row for value, row in zip(graph.inputs, rows, strict=True))
 
 
 NAMED: dict[str, type[Loss]] = {

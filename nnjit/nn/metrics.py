@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,7 +14,8 @@ from nnjit import ops
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value, constant
 from nnjit.nn import losses
-from nnjit.nn.losses import BinaryCrossEntropy, Loss, LossFactory
+from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss, LossFactory
+from nnjit.nn.network import free_axes_of
 from nnjit.ops.elementwise import cast, indicator
 from nnjit.support.options import function_name, require_arguments, unknown, whole_number
 
@@ -27,6 +29,10 @@ class Metric:
     def name(self) -> str:
         """Its key in reports."""
         return type(self).__name__.lower()
+
+    def _for_output(self, output: Value) -> Metric:
+        """The metric with all that depends on the net settled."""
+        return self
 
     def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
         """Those of all batches are joined along their first axis. By default: the mean of `_terms`."""
@@ -58,8 +64,9 @@ class Metric:
         return ops.reshape(target, prediction.shape[:-1])
 
 
-def _has_classes(prediction: Value) -> bool:
-    return prediction.ndim > 1 and prediction.shape[-1] > 1
+def _has_classes(prediction: Value, loss: Loss) -> bool:
+    """A cross-entropy over a free axis may meet a single class."""
+    return prediction.ndim > 1 and (prediction.shape[-1] > 1 or isinstance(loss, CrossEntropy))
 
 
 class Share(Metric):
@@ -83,7 +90,7 @@ class Accuracy(Share):
     """
 
     def _terms(self, prediction: Value, target: Value, loss: Loss) -> Value:
-        if isinstance(loss, BinaryCrossEntropy) or not _has_classes(prediction):
+        if isinstance(loss, BinaryCrossEntropy) or not _has_classes(prediction, loss):
             half = 0 if isinstance(loss, BinaryCrossEntropy) and loss.from_logits else 0.5
             target = self._like(prediction, target)
             return indicator(lambda p, t: (p > half) == (t > 0.5), prediction.dtype, prediction, target)
@@ -104,7 +111,7 @@ class TopK(Share):
         return f"top_{self.k}"
 
     def _terms(self, prediction: Value, target: Value, loss: Loss) -> Value:
-        if not _has_classes(prediction):
+        if not _has_classes(prediction, loss):
             raise ShapeError(
                 f"The metric '{self.name}' needs at least 2 classes on the last axis, but the net gives rows of "
                 f'{prediction.shape[1:]}. For one output use "accuracy".'
@@ -145,6 +152,9 @@ class R2(Metric):
     An output whose target never varies scores 1 if it is predicted exactly, and else 0.
     """
 
+    def _for_output(self, output: Value) -> Metric:
+        return PooledR2(axes) if (axes := free_axes_of(output)) else self
+
     def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
         target = self._like(prediction, target)
         # Deviations from the batch's rounded mean are exact enough to correct it, and to give the variance.
@@ -163,9 +173,32 @@ class R2(Metric):
         return float(np.mean(np.where(varies, 1 - error / np.where(varies, variance, 1), error == 0)))
 
 
+@dataclass(frozen=True)
+class PooledR2(R2):
+    """`R2` for an output with free axes, each place along which counts as a sample."""
+
+    free_axes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return "r2"
+
+    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
+        axes = [1 + axis for axis in self.free_axes]
+        places = math.prod(prediction.shape[axis] for axis in axes)
+        ours, theirs = (
+            ops.reshape(ops.moveaxis(x, axes, range(1, 1 + len(axes))), (len(x) * places, -1))
+            for x in (prediction, self._like(prediction, target))
+        )
+        return [*super()._statistics(ours, theirs, loss), constant(np.array([places]))]
+
+    def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
+        return super()._combine(sizes * statistics[-1], *statistics[:-1])
+
+
 @dataclass(frozen=True, eq=False)  # the function need not be hashable
 class OfArrays(Metric):
-    """A user's function of NumPy arrays `(prediction, target)`. It sees all rows at once."""
+    """A user's function of NumPy arrays `(prediction, target)`. It sees all rows of one shape at once."""
 
     label: str
     function: Callable[[np.ndarray, np.ndarray], Any]
@@ -180,7 +213,13 @@ class OfArrays(Metric):
         return [prediction, target]
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
-        return float(np.mean(self.function(*statistics)))
+        if all(each.dtype != object for each in statistics):
+            return float(np.mean(self.function(*statistics)))
+        by_shape = defaultdict(list)
+        for rows in zip(*statistics, strict=True):
+            by_shape[tuple(row.shape for row in rows)].append(rows)
+        scores = [np.mean(self.function(*map(np.stack, zip(*rows, strict=True)))) for rows in by_shape.values()]
+        return float(np.average(scores, weights=list(map(len, by_shape.values()))))
 
 
 NAMED: dict[str, type[Metric]] = {"accuracy": Accuracy, "mae": MAE, "mse": MSE, "r2": R2}

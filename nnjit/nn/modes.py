@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from nnjit import ops
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Batched, Op, Ref, Spec, Value, constant
+from nnjit.graph import Op, Ref, Spec, Value, constant
+from nnjit.graph.conditions import same_shape
+from nnjit.graph.size import has_batch
 from nnjit.graph.spec import NOTHING
 from nnjit.graph.state import Mutable
 from nnjit.graph.trace import enclosing
@@ -44,13 +46,14 @@ class Mode:
 
     def shard_in(self, traced: Spec) -> Shard | None:
         """None if an array that was traced like this is the same on every rank."""
-        return self.shard if any(isinstance(length, Batched) for length in traced.shape) else None
+        return self.shard if any(map(has_batch, traced.shape)) else None
 
     def drawing(self, op: Draw, traced: Spec) -> Draw:
         """The op that draws for this rank's rows what one process would."""
         if not (self.has_shard_rows and (shard := self.shard_in(traced))):
             return op
-        corner = tuple(n.multiple * shard.rows.start if isinstance(n, Batched) else 0 for n in traced.shape)
+        ends, lengths = (traced.with_batch(rows).shape for rows in (shard.rows.stop, len(shard.rows)))
+        corner = tuple(end - length for end, length in zip(ends, lengths, strict=True))
         return op.for_part(Part(traced.with_batch(shard.batch).shape, corner))
 
 
@@ -121,7 +124,7 @@ class Normalizing(ModeDependent, saved_as="op.batch_norm_layer"):
     momentum: float
 
     def infer(self, x: Spec, *weights: Spec) -> Spec:
-        if len(weights) != 4 or any(spec.shape != x.shape[1:2] for spec in weights) or x.ndim < 2:
+        if len(weights) != 4 or not all(same_shape(spec.shape, x.shape[1:2]) for spec in weights) or x.ndim < 2:
             raise ShapeError(f"expected 4 vectors with an element for each channel of {x}, but got {list(weights)}")
         return x
 

@@ -10,7 +10,10 @@ from nnjit.compiler.passes.simplify import pool_before_relu
 from nnjit.graph import Graph, Node, Ref, Scope, Spec, Value
 from nnjit.graph.graph import remade
 from nnjit.graph.node import detached
+from nnjit.graph.size import Length, Sizes, bound, has_batch, is_free, solved, substituted
+from nnjit.graph.spec import Shape
 from nnjit.nn.expansion import expanded
+from nnjit.nn.free_axes import FreeAxes, matches
 from nnjit.nn.modes import Dropping, Mode, ModelKey
 from nnjit.nn.module import is_within
 from nnjit.support.options import unknown
@@ -18,6 +21,11 @@ from nnjit.support.options import unknown
 
 def row_of(value: Value) -> Spec:
     return value.spec.with_shape(value.shape[1:])
+
+
+def free_axes_of(value: Value) -> tuple[int, ...]:
+    """Among those of one row."""
+    return tuple(axis for axis, length in enumerate(value.shape[1:]) if is_free(length))
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class LayerUse:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    graph: Graph  # over a symbolic batch; its outputs are the net's, those of its layers, and any unread weights
+    graph: Graph  # over symbolic sizes; its outputs are the net's, those of its layers, and any unread weights
     output_count: int
     lists_inputs: bool  # whether the user passes a list of inputs
     lists_outputs: bool
@@ -76,11 +84,46 @@ class Network:
         return (node for graph in self.graphs for node in graph.all_nodes())
 
     @cached_property
+    def free_axes(self) -> FreeAxes:
+        return FreeAxes(*self.graphs)
+
+    @cached_property
+    def example_sizes(self) -> Sizes:
+        """Lengths of the free axes that the net can take, for what must be decided before any data has come."""
+        return self.free_axes.example()
+
+    def sizes_of(self, samples: Sequence[Shape]) -> Sizes:
+        """The lengths of the free axes, for inputs whose rows have these shapes. Raises if the net cannot take them."""
+        if not self.free_axes.places:
+            return {}
+        sizes = solved((value.shape[1:] for value in self.graph.inputs), samples)
+        self.free_axes.check(sizes)
+        return sizes
+
+    def output_rows(self, sizes: Sizes) -> list[Spec]:
+        rows = list(map(row_of, self.outputs))
+        return [bound(row, sizes) for row in rows] if sizes else rows
+
+    def at(self, sizes: Sizes) -> Network:
+        """The net with these lengths on its free axes."""
+        if not sizes:
+            return self
+        with detached():
+            training_graph = self.training_graph and self.training_graph.at(sizes)
+            return replace(self, graph=self.graph.at(sizes), training_graph=training_graph)
+
+    def like(self, samples: Sequence[Shape]) -> Network:
+        """The net for inputs whose rows have these shapes, if it has such inputs; or else itself."""
+        own = [value.shape[1:] for value in self.graph.inputs]
+        return self.at(self.sizes_of(samples)) if len(own) == len(samples) and all(map(matches, own, samples)) else self
+
+    @cached_property
     def _simplified(self) -> list[Graph]:
         return list(map(pool_before_relu, self.graphs))
 
     def apply(self, inputs: Sequence[Value], mode: Mode, weights: Mapping[str, Value] = {}) -> list[Value]:
         """The net's outputs. In inference the other outputs of `graph` follow, for `LayerUse.outputs` to index."""
+        self.free_axes.check(self.graph.sizes_for(inputs))
         return expanded(self._simplified[-1 if mode.training else 0], inputs, mode, weights)
 
     def draws(self, training: bool) -> bool:
@@ -88,11 +131,18 @@ class Network:
         ops = (node.op for node in self.graphs[-1 if training else 0].all_nodes())
         return any(isinstance(op, ModelKey) or (training and isinstance(op, Dropping) and op.p) for op in ops)
 
+    @cached_property
+    def _bytes_by_row(self) -> set[Length]:
+        values = (value for node in self.graph.all_nodes() if not node.op.graphs for value in node.outputs)
+        return {value.spec.with_batch(1).nbytes for value in values if any(map(has_batch, value.shape))}
+
+    def widest_row_at(self, sizes: Sizes) -> int:
+        """The bytes that one sample takes in the largest of the net's values."""
+        return max(int(substituted(nbytes, sizes)) for nbytes in self._bytes_by_row)
+
     @property
     def widest_row(self) -> int:
-        """The bytes that one sample takes in the largest of the net's values."""
-        values = (value for node in self.graph.all_nodes() if not node.op.graphs for value in node.outputs)
-        return max(value.spec.with_batch(1).nbytes for value in values if value.spec.with_batch(1) != value.spec)
+        return self.widest_row_at(self.example_sizes)
 
     @property
     def pins(self) -> set[str]:

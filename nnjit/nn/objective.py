@@ -90,7 +90,8 @@ class Objective:
                 raise DataError(f"A loss needs floats, but output {index} of the net is {output.dtype}.")
             own = as_loss(losses[index])._for_output(output)
             weight = non_negative("loss_weights", weights[index])
-            heads.append(Head(network.output_prefixes[index], own, weight, _metrics(lists[index])))
+            scores = tuple(metric._for_output(output) for metric in _metrics(lists[index]))
+            heads.append(Head(network.output_prefixes[index], own, weight, scores))
         return cls(tuple(heads))
 
     @property
@@ -146,8 +147,15 @@ def joined(parts: Sequence[Mapping[Key, np.ndarray]]) -> Statistics:
     """A batch without sample weights counts as one whose weights are all 1."""
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
-        key: np.concatenate([part[key] if key in part else np.ones(len(part[SIZES])) for part in parts]) for key in keys
+        key: _end_to_end([part[key] if key in part else np.ones(len(part[SIZES])) for part in parts]) for key in keys
     }
+
+
+def _end_to_end(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Rows whose shapes differ become an array of objects."""
+    if len({(array.shape[1:], array.dtype == object) for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    return np.fromiter((row for array in arrays for row in array), object)
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:

@@ -15,6 +15,7 @@ from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import BATCH, Graph, Ref, Spec, Value, placeholder, scope
 from nnjit.graph.node import detached
+from nnjit.graph.size import Length, has_batch, is_free, when_long
 from nnjit.graph.spec import Shape
 from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
 from nnjit.nn.init import Initializer, InitializerLike, as_initializer
@@ -71,7 +72,7 @@ class Tracer:
         token = TRACER.set(self)
         try:
             with detached(), tracing() as trace:
-                trace.is_template, trace.new_key = True, self.new_key
+                trace.is_template, trace.new_key, trace.floats = True, self.new_key, self.dtype
                 inputs = [placeholder(sample.with_shape((BATCH, *sample.shape))) for sample in samples]
                 returned = net(*inputs)
         finally:
@@ -102,7 +103,7 @@ class Tracer:
                 "`__init__`, and keep it in an attribute, a list or a dict."
             )
         first, *others = (joined(path, name) for path in self._paths[id(module)])
-        spec = Spec((whole_length(f"each length of '{first}'", length) for length in shape), self.dtype)
+        spec = Spec((fixed_length(first, length) for length in shape), self.dtype)
         if first not in self._weights:
             self._weights[first] = Ref(first, spec)()
             self.initializers[first] = as_initializer(init)
@@ -119,6 +120,15 @@ class Tracer:
         """That of a weight, if an earlier use of its layer has made it."""
         made = (self._weights.get(joined(path, name)) for path in self._paths[id(module)])
         return next((weight.shape for weight in made if weight is not None), None)
+
+
+def fixed_length(weight: str, length: Length) -> int:
+    if is_free(length := when_long(length)):
+        raise ShapeError(
+            f"the shape of '{weight}' would depend on {length}, which may differ from call to call. Reduce over the "
+            "free axis first, as `GlobalAvgPool` or `mean` does, or give it a length in `input_shape`."
+        )
+    return whole_length(f"each length of '{weight}'", length)
 
 
 @contextmanager
@@ -182,6 +192,8 @@ def _checked_outputs(net: Module, outputs: list[Any]) -> list[Value]:
         if not isinstance(output, Value):
             raise TraceError(f"{name} must return a traced value or a tuple of them, but it gave {output!r}.")
         output.require_in_reach()
-        if output.shape[:1] != (BATCH,) or not all(isinstance(length, int) for length in output.shape[1:]):
-            raise ShapeError(f"{name} must return a row for each sample, but it gave the shape {output.shape}.")
+        if output.shape[:1] != (BATCH,) or any(map(has_batch, output.shape[1:])):
+            is_cut = any(has_batch(length) and length != BATCH for length in output.shape[:1])
+            hint = " To slice each sample, skip the batch axis, as in x[:, 1:]." * is_cut
+            raise ShapeError(f"{name} must return a row for each sample, but it gave the shape {output.shape}.{hint}")
     return outputs

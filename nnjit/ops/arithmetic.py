@@ -8,7 +8,7 @@ import numpy as np
 
 from nnjit import scalar
 from nnjit.graph import Value
-from nnjit.graph.node import ARRAY_FUNCTIONS
+from nnjit.graph.operators import ARRAY_FUNCTIONS
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar.expression import COMPOSITES, call

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Spec
+from nnjit.graph.conditions import same_shape
 
 Axes = int | Sequence[int] | None
 
@@ -16,7 +17,7 @@ def require_floats(*specs: Spec) -> None:
 
 
 def require_shape(name: str, spec: Spec, expected: tuple[int, ...]) -> None:
-    if spec.shape != expected:
+    if not same_shape(spec.shape, expected):
         raise ShapeError(f"expected {name} of shape {expected}, but got {spec.shape}")
 
 

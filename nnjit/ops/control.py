@@ -16,6 +16,7 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Graph, Op, Spec, Value
+from nnjit.graph.conditions import same_shape
 from nnjit.graph.trace import tracing
 from nnjit.ops.jumps import Slot
 
@@ -116,7 +117,7 @@ class Cond(Control, saved_as="op.cond"):
     def infer(self, *inputs: Spec) -> list[Spec]:
         self._check_inputs(inputs)
         first, second = ([value.spec for value in graph.outputs] for graph in self.graphs)
-        if inputs[0] != TRUTH or first != second:
+        if inputs[0] != TRUTH or len(first) != len(second) or not all(map(Spec.agrees_with, first, second)):
             raise ShapeError(f"expected a boolean and branches that agree, but got {inputs[0]}, {first} and {second}")
         return [TRUTH, *(value.spec for value in (self.branch_outputs[0] | self.branch_outputs[1]).values())]
 
@@ -204,12 +205,12 @@ class Loop(Control, saved_as="op.loop"):
         if min(self.states, self.sequences, self.rows or 0) < 0 or len(inputs) <= self.states + self.sequences:
             raise ShapeError(f"{list(inputs)} cannot be {self.states} states and {self.sequences} sequences")
         self._check_inputs(inputs)
-        if limit != COUNT or any(old.spec != new.spec for old, new in self.transitions):
+        if limit != COUNT or not all(old.spec.agrees_with(new.spec) for old, new in self.transitions):
             raise ShapeError(f"expected an integer limit and a body that keeps the state {list(state)}")
         if self.test and (self.reverse or [value.spec for value in self.test.outputs] != [TRUTH]):
             raise ShapeError("expected a test that gives one boolean, in a loop that counts up")
         rows = self.row_count(inputs)
-        if any(spec.shape[:1] != (rows,) for spec in sequences):
+        if not all(same_shape(spec.shape[:1], (rows,)) for spec in sequences):
             raise ShapeError(f"expected sequences of one length, but got {list(sequences)}")
         return [COUNT, *state, *(value.spec.with_shape((rows, *value.shape)) for value in self.stacked.values())]
 

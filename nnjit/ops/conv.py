@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value
+from nnjit.graph import Node, Op, Size, Spec, Value
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
@@ -40,9 +40,11 @@ class Conv2d(Convolution, saved_as="op.conv2d"):
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
         require_floats(x, weight, *bias)
         self.window.check(x)
-        if weight.ndim != 4 or isinstance(weight.shape[0], Batched):
+        if weight.ndim != 4 or any(isinstance(length, Size) for length in weight.shape):
             raise ShapeError(f"expected a weight (out, in / groups, height, width), but got {weight.shape}")
         channels, filters = x.shape[1], weight.shape[0]
+        if isinstance(channels, Size):
+            raise ShapeError(f"expected a fixed number of channels, but got {x.shape}")
         if self.groups < 1 or channels % self.groups or filters % self.groups or not filters:
             raise ShapeError(f"groups={self.groups} must divide the {channels} channels and the {filters} filters")
         require_shape(f"for {x.shape} a weight", weight, (filters, channels // self.groups, *self.window.size))

@@ -1,4 +1,4 @@
-"""Arrays of a given shape or dtype. A shape may hold the batch size while that is still unknown."""
+"""Arrays of a given shape or dtype. A shape may hold symbolic sizes."""
 
 import functools
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Batched, Value, constant
-from nnjit.graph.sources import BatchRange
+from nnjit.graph import Size, Value, constant
+from nnjit.graph.conditions import agree
+from nnjit.graph.size import Length, has_batch
+from nnjit.graph.sources import Arange
 from nnjit.graph.spec import Shape, broadcast_shapes
 from nnjit.ops import reduce
-from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array
+from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array, as_value
 from nnjit.ops.elementwise import Map, cast
 from nnjit.ops.shape import reshape
 from nnjit.scalar import Formula
@@ -32,7 +34,7 @@ def checked_dtype(dtype: DTypeLike, allowed: Sequence[np.dtype] = DTYPES) -> np.
 
 def checked_shape(shape: Any) -> Shape:
     lengths = shape if np.iterable(shape) else [shape]
-    return tuple(n if isinstance(n, Batched) else whole_length("shape", n, least=0) for n in lengths)
+    return tuple(n if isinstance(n, Size) else whole_length("shape", n, least=0) for n in lengths)
 
 
 def promoted(*values: Value) -> list[Value]:
@@ -41,47 +43,49 @@ def promoted(*values: Value) -> list[Value]:
     return [cast(value, dtype) for value in values]
 
 
-def positions(length: int | Batched) -> Value:
-    return BatchRange(length.multiple)() if isinstance(length, Batched) else constant(np.arange(length))
+def positions(length: Length) -> Value:
+    return Arange(length)() if isinstance(length, Size) else constant(np.arange(length))
 
 
-def length_value(length: int | Batched) -> Value:
+def length_value(length: Length) -> Value:
     """A length as an integer that the graph can compute with."""
-    return reduce.max(positions(length)) + 1 if isinstance(length, Batched) else constant(length, np.int64)
+    return as_value(length if isinstance(length, Size) else np.int64(length))
 
 
-def arange(stop: int | Batched) -> Any:
-    """The integers from 0 to `stop` - 1. Unlike NumPy's, it takes the batch length of a traced value."""
-    return positions(stop) if isinstance(stop, Batched) else np.arange(whole_length("stop", stop, least=0))
+def arange(stop: Length) -> Any:
+    """The integers from 0 to `stop` - 1. Unlike NumPy's, it takes any length of a traced value."""
+    return positions(stop) if isinstance(stop, Size) else np.arange(whole_length("stop", stop, least=0))
 
 
 def broadcast_to(x: Any, shape: Any) -> Any:
     """`x`, repeated along new leading axes and along those of length 1."""
     shape = checked_shape(shape)
-    if isinstance(x, Value):
-        return _broadcast(x, shape)
-    if any(isinstance(length, Batched) for length in shape):
+    if isinstance(x, Value | Size):
+        return _broadcast(as_value(x), shape)
+    if any(isinstance(length, Size) for length in shape):
         return _broadcast(constant(as_array(x, "x")), shape)
     return Eager.run(functools.partial(_broadcast, shape=shape), as_array(x, "x"))
 
 
 def _broadcast(x: Value, shape: Shape) -> Value:
-    if x.ndim > len(shape) or any(n not in (1, wanted) for n, wanted in zip(x.shape[::-1], shape[::-1], strict=False)):
+    pairs = list(zip(x.shape[::-1], shape[::-1], strict=False))
+    if x.ndim > len(shape) or not all(n == 1 or agree(n, wanted) for n, wanted in pairs):
         raise ShapeError(f"Cannot broadcast {x.shape} to {shape}.")
-    if not any(isinstance(length, Batched) for length in shape):
+    if not any(map(has_batch, shape)):
         return reduce.broadcast_to(x, shape)
-    # A `Broadcast` would have the batch size among its settings. A `Map` finds it in its operands.
-    fixed = tuple(1 if isinstance(length, Batched) else length for length in shape)
-    givers = [reshape(positions(n), (n, *[1] * after)) for after, n in enumerate(shape[::-1]) if isinstance(n, Batched)]
+    # A predictor finds what depends on the batch size by following values, and would miss it in a `Broadcast`.
+    fixed = tuple(1 if has_batch(length) else length for length in shape)
+    givers = [reshape(positions(n), (n, *[1] * after)) for after, n in enumerate(shape[::-1]) if has_batch(n)]
+    is_assumed = any(n not in (1, wanted) for n, wanted in pairs)  # then only the `Map` checks it
     for giver in reduce.broadcast_to(constant(0, np.int64), fixed), *givers:
-        if broadcast_shapes(x.shape, giver.shape) != x.shape:
+        if is_assumed or broadcast_shapes(x.shape, giver.shape) != x.shape:
             x = Map(FIRST, x.dtype)(x, giver)
     return x
 
 
 def _full_like(x: Value, number: int, dtype: DTypeLike | None) -> Value:
     filler = constant(number, x.dtype if dtype is None else checked_dtype(dtype))
-    if any(isinstance(length, Batched) for length in x.shape):
+    if any(isinstance(length, Size) for length in x.shape):
         return Map(FIRST, filler.dtype)(filler, x)
     return reduce.broadcast_to(filler, x.shape)
 

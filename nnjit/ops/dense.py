@@ -7,6 +7,7 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph.conditions import same_shape
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.reduce import sum_to
@@ -18,7 +19,7 @@ class Linear(Op, saved_as="op.linear"):
 
     def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Spec:
         require_floats(x, weight, *bias)
-        if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or 0 in weight.shape:
+        if weight.ndim != 2 or not same_shape(x.shape[-1:], weight.shape[1:]) or 0 in weight.shape:
             raise ShapeError(
                 f"expected an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}"
             )

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.ma import MaskedArray
 
 from nnjit.errors import DataError
-from nnjit.graph import Value, constant
+from nnjit.graph import Size, Value, constant
+from nnjit.graph.sources import SizeOf
 from nnjit.scalar import Scalar
 
 DTYPES = tuple(map(np.dtype, ("bool", "int64", "float32", "float64")))
@@ -44,14 +45,21 @@ def as_array(data: Any, name: str) -> np.ndarray:
     return array if array.dtype.kind == "b" else array.astype(np.int64, copy=False)
 
 
+def as_value(operand: Any) -> Value:
+    """A value, a symbolic size or an array as a value."""
+    if isinstance(operand, Size):
+        return SizeOf(operand)()
+    return operand if isinstance(operand, Value) else constant(operand)
+
+
 def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
     """Let a function of values take arrays too, for its parameters named in `operands`.
 
-    With `numbers`, Python's numbers pass through, so that they can take the dtype of the other operands.
+    With `numbers`, Python's numbers and symbolic sizes pass through, to take the dtype of the other operands.
     """
 
     def is_data(argument: object) -> bool:
-        is_number = type(argument) in (bool, int, float)
+        is_number = type(argument) in (bool, int, float, Size)
         return not (argument is None or isinstance(argument, Value) or (numbers and is_number))
 
     def decorate(function: Callable[..., Value]) -> Callable[..., Any]:
@@ -63,8 +71,11 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
             given = {name: x.current() if isinstance(x, Value) else x for name, x in bound.items()}
             if any(isinstance(argument, Scalar) for argument in given.values()):
                 return function(**given)  # within a scalar function, where the element-wise ones work too
+            given |= {
+                name: as_value(size) for name in operands if isinstance(size := given.get(name), Size) and not numbers
+            }
             names = [name for name in operands if is_data(given.get(name))]
-            traced = any(isinstance(argument, Value) for argument in given.values())
+            traced = any(isinstance(argument, Value | Size) for argument in given.values())
             arrays = {name: as_array(given[name], name) for name in names or ([] if traced else operands[:1])}
 
             def call(*values: Value) -> Value:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph import Node, Op, Size, Spec, Value
+from nnjit.graph.size import refuse_branch, refuse_number
 from nnjit.graph.spec import broadcast_shapes
+from nnjit.graph.trace import TRACE
+from nnjit.ops.dispatch import as_value
 from nnjit.ops.reduce import broadcast_to, sum_to
 from nnjit.scalar import Formula, Scalar, where
 
@@ -71,24 +74,45 @@ def indicator(test: Callable[..., Any], dtype: np.dtype, *operands: Value) -> Va
     return Map(Formula.trace(lambda *xs: where(test(*xs), 1, 0), len(operands), "indicator"), dtype)(*operands)
 
 
-def elementwise(function: Callable[..., Any], *operands: Value | float | None, name: str | None = None) -> Value:
+class OfSizes(Value):
+    """A fraction or a truth value that follows from symbolic sizes alone. Its errors name them."""
+
+    def __init__(self, value: Value, sizes: Sequence[Size]) -> None:
+        super().__init__(value.spec, value.node)
+        self._sizes = sizes
+
+    def current(self) -> Value:
+        return self.node.output
+
+    def __bool__(self) -> NoReturn:
+        refuse_branch(self._sizes)
+
+    def __float__(self) -> NoReturn:
+        refuse_number(self._sizes)
+
+    __int__ = __index__ = __float__
+
+
+def elementwise(function: Callable[..., Any], *operands: Value | Size | float | None, name: str | None = None) -> Value:
     """Apply a scalar function to values and numbers, in the widest float dtype among the values.
 
-    Without floats it works in int64 if it can, else in float64.
+    Without floats it works in int64 if it can, else in float64; with a symbolic size, in the model's dtype.
     """
     if any(isinstance(operand, Scalar) for operand in operands):
         return function(*operands)
-    values = [operand for operand in operands if isinstance(operand, Value)]
+    sizes = [operand for operand in operands if isinstance(operand, Size)]
+    values = [as_value(operand) for operand in operands if isinstance(operand, Value | Size)]
 
     def of_values(*scalars: Any) -> Any:
         remaining = iter(scalars)
-        return function(*(next(remaining) if isinstance(x, Value) else x for x in operands))
+        return function(*(next(remaining) if isinstance(x, Value | Size) else x for x in operands))
 
     formula = Formula.trace(of_values, len(values), name or function.__name__.strip("_"))
     floats = [value.dtype for value in values if value.dtype.kind == "f"]
     integral = formula.integral and not any(isinstance(operand, float) for operand in operands)
-    dtype = np.result_type(*floats) if floats else np.dtype(np.int64 if integral else np.float64)
-    return Map(formula, dtype)(*values)
+    fractions = trace.floats if sizes and (trace := TRACE.get()) else np.float64
+    result = Map(formula, np.result_type(*floats) if floats else np.dtype(np.int64 if integral else fractions))(*values)
+    return OfSizes(result, sizes) if sizes and len(sizes) == len(values) else result
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from nnjit.errors import DataError, DeviceError, ShapeError, TraceError
-from nnjit.graph import Batched, Graph, Node, Op, Spec, Value
+from nnjit.graph import Graph, Node, Op, Spec, Value
 from nnjit.graph.spec import NOTHING
 from nnjit.graph.trace import within
 from nnjit.ops.control import Control, Run
@@ -45,17 +45,11 @@ class Opaque:
 
 @dataclass(frozen=True)
 class Signature:
-    """The specs of a call, as it was traced."""
+    """The specs of a call."""
 
     arguments: tuple[Spec, ...]
     results: tuple[Spec, ...]
     is_bare: bool  # whether the function returns one array, not a tuple
-
-    def results_for(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """The results' specs, with the batch size that `inputs` have, if they have one by now."""
-        pairs = (zip(old.shape, new.shape, strict=False) for old, new in zip(self.arguments, inputs, strict=False))
-        sizes = [n // old.multiple for pair in pairs for old, n in pair if isinstance(old, Batched) and type(n) is int]
-        return [spec.with_batch(sizes[0]) if sizes else spec for spec in self.results]
 
     @property
     def of_gradient(self) -> Signature:
@@ -107,10 +101,10 @@ class HostCall(Op, saved_as="op.host_call"):
         return bool(kinds & ({"CUDADispatcher", "FakeCUDAKernel"} if self.link == "cuda" else {"CPUDispatcher"}))
 
     def infer(self, *inputs: Spec) -> list[Spec]:
-        return self.signature.results_for(inputs) or [NOTHING]
+        return list(self.signature.results) or [NOTHING]
 
     def reference(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        specs = self.signature.results_for([Spec(array.shape, array.dtype) for array in inputs])
+        specs = self.signature.results
         results = [np.empty(spec.shape, np.float64 if spec.dtype.kind == "f" else spec.dtype) for spec in specs]
         self.call(inputs[: len(self.signature.arguments)], results)
         return tuple(results) or (np.empty(0, bool),)
@@ -205,10 +199,11 @@ class Chain(Control, saved_as="op.chain"):
         return [frozenset(range(len(inputs)))] * len(self.signature.results)
 
     def infer(self, *inputs: Spec) -> list[Spec]:
-        results = self.signature.results_for(inputs)
+        results = list(self.signature.results)
         if self.fallback:
             self._check_inputs(inputs)
-            if (given := [value.spec for value in self.fallback.outputs]) != results:
+            given = [value.spec for value in self.fallback.outputs]
+            if len(given) != len(results) or not all(map(Spec.agrees_with, given, results)):
                 raise ShapeError(f"`out` is {results}, but the fallback gives {given}")
         return results
 

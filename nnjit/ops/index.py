@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.graph import Node, Op, Size, Spec, Value, constant
 from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
-from nnjit.ops.dispatch import array_function, as_array
+from nnjit.ops.dispatch import array_function, as_array, as_value
 from nnjit.ops.shape import reshape
 
 
@@ -107,14 +107,14 @@ class TakeGradient(Op):
         return [if_in_range(aligned, -self.length if self.wraps else 0, self.length, taken, 0), None]
 
 
-def checked_indices(indices: Any, length: int | Batched, wraps: bool, pads: bool = False) -> Any:
+def checked_indices(indices: Any, length: int | Size, wraps: bool, pads: bool = False) -> Any:
     """Indices in a plain array, as int64 and known to be in range. Traced ones pass through."""
-    if isinstance(indices, Value):
-        return indices
+    if isinstance(indices, Value | Size):
+        return as_value(indices)
     array = as_array(indices, "indices")
     if array.dtype.kind != "i" and array.size:
         raise DataError(f"`indices` must hold integers, but its dtype is {array.dtype}.")
-    if not isinstance(length, Batched):
+    if not isinstance(length, Size):
         least = -length if wraps else -1 if pads else 0
         for place in np.argwhere((array < least) | (array >= length))[:1].tolist():
             where = f" at {place}" if place else ""

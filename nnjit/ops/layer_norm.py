@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph.size import has_batch, is_free
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.dispatch import array_function
@@ -68,7 +69,7 @@ class LayerNormInputGradient(Op):
 
 def _per_feature(x: Spec, **vectors: Spec) -> Spec:
     """Check that each vector is as long as the last axis of `x`, and give `x`."""
-    if not x.shape or isinstance(x.shape[-1], Batched):
+    if not x.shape or has_batch(x.shape[-1]):
         raise ShapeError(f"expected an input of shape (..., features), but got {x.shape}")
     require_floats(x, *vectors.values())
     for name, vector in vectors.items():
@@ -86,13 +87,18 @@ def _standardized(x: Array, eps: float) -> tuple[Array, Array]:
 
 def _row_mean(x: Array) -> Array:
     """The mean along the last axis, which keeps a length of 1. It is 0 for an empty row."""
-    return x.mean(-1, keepdims=True) if x.shape[-1] else x.sum(-1, keepdims=True)
+    return x.mean(-1, keepdims=True) if x.shape[-1] != 0 else x.sum(-1, keepdims=True)
 
 
 @array_function("x", "weight", "bias")
 def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None, *, eps: float = 1e-5) -> Value:
     """(x - mean) / sqrt(variance + eps) * weight + bias, with the mean and biased variance of the last axis."""
-    features = [length for length in x.shape[-1:] if not isinstance(length, Batched)]  # else the op refuses x
-    weight = constant(np.ones(features), x.dtype) if weight is None else weight
-    bias = constant(np.zeros(features), x.dtype) if bias is None else bias
+    features = [length for length in x.shape[-1:] if not has_batch(length)]  # else the op refuses x
+
+    def filled(number: int) -> Value:
+        if any(map(is_free, features)):
+            return reduce.broadcast_to(constant(number, x.dtype), x.shape[-1:])
+        return constant(np.full(features, number), x.dtype)
+
+    weight, bias = filled(1) if weight is None else weight, filled(0) if bias is None else bias
     return LayerNorm(non_negative("eps", eps))(x, weight, bias)

@@ -7,8 +7,10 @@ import numpy as np
 
 from nnjit import scalar
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Constant, Value, constant
+from nnjit.graph import Constant, Value
+from nnjit.graph.conditions import same_shape
 from nnjit.ops import reduce
+from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.ops.shape import reshape
@@ -41,20 +43,23 @@ def _weighted(weight: Any, loss: Any) -> Any:
 
 def paired(function: Callable[[Any, Any], Any], prediction: Value, target: Value) -> Value:
     """`function` of each prediction and its target. (N, 1) pairs with (N,); nothing ever broadcasts."""
-    if target.shape != prediction.shape and (*target.shape, 1) != prediction.shape != target.shape[:-1]:
-        raise ShapeError(f"A prediction of shape {prediction.shape} cannot pair with a target of {target.shape}.")
-    if prediction.dtype.kind == "f":
-        target = cast(target, prediction.dtype)
-    return elementwise(function, prediction, reshape(target, prediction.shape))
+    given = target.shape
+    if given[-1:] == (1,) and target.ndim == prediction.ndim + 1:
+        target = reshape(target, given[:-1])
+    elif prediction.shape[-1:] == (1,) and target.ndim == prediction.ndim - 1:
+        target = reshape(target, (*given, 1))
+    if not same_shape(target.shape, prediction.shape):
+        raise ShapeError(f"A prediction of shape {prediction.shape} cannot pair with a target of {given}.")
+    return elementwise(function, prediction, cast(target, prediction.dtype) if prediction.dtype.kind == "f" else target)
 
 
 def class_losses(log_probabilities: Value, target: Value) -> Value:
     """The cross-entropy of each row, against integer labels or against rows of probabilities."""
     shape, dtype = log_probabilities.shape, log_probabilities.dtype
-    if target.shape == shape:
+    if same_shape(target.shape, shape):
         terms = elementwise(_term_for_probability, log_probabilities, cast(target, dtype))
-    elif target.shape == shape[:-1] and target.dtype.kind == "i":
-        classes = constant(np.arange(shape[-1]))
+    elif same_shape(target.shape, shape[:-1]) and target.dtype.kind == "i":
+        classes = positions(shape[-1])
         terms = elementwise(_term_for_label, log_probabilities, reshape(target, (*target.shape, 1)), classes)
     else:
         raise ShapeError(
@@ -97,15 +102,17 @@ def cross_entropy(prediction: Any, target: Any) -> Any:
     traced label that is out of range makes the loss NaN.
     """
     if not isinstance(target, Value) and np.ndim(target) + 1 == len(np.shape(prediction)):
-        _check_labels(np.asarray(target), np.shape(prediction)[-1])
+        classes = np.shape(prediction)[-1]
+        _check_labels(np.asarray(target), classes if isinstance(classes, int) else 2**63 - 1)
     return _cross_entropy(prediction, target)
 
 
 @array_function("prediction", "target")
 def _cross_entropy(prediction: Value, target: Value) -> Value:
     losses = class_losses(log_softmax(prediction), target)
-    if target.shape != prediction.shape and not isinstance(target.node.op, Constant):
-        losses = elementwise(_poison_bad_label, losses, target, constant(prediction.shape[-1]))
+    is_checked = isinstance(target.node.op, Constant) and isinstance(prediction.shape[-1], int)
+    if target.ndim != prediction.ndim and not is_checked:
+        losses = elementwise(_poison_bad_label, losses, target, length_value(prediction.shape[-1]))
     return reduce.mean(losses)
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value
+from nnjit.graph import Node, Op, Size, Spec, Value
+from nnjit.graph.conditions import agree
+from nnjit.graph.size import is_free
 from nnjit.graph.spec import broadcast_shapes
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats
@@ -22,7 +24,7 @@ class Matmul(Op, saved_as="op.matmul"):
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         require_floats(a, b)
-        if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        if min(a.ndim, b.ndim) < 2 or not agree(a.shape[-1], b.shape[-2]):
             raise ShapeError(f"expected shapes (..., m, k) and (..., k, n), but got {a.shape} and {b.shape}")
         return a.with_shape((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
@@ -41,10 +43,10 @@ class Matmul(Op, saved_as="op.matmul"):
 @array_function("a", "b")
 def matmul(a: Value, b: Value) -> Value:
     """a @ b, as in NumPy: leading axes broadcast, and a vector is a row on the left and a column on the right."""
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not (a.ndim and b.ndim) or not agree(a.shape[-1], b.shape[-min(b.ndim, 2)]):
         raise ShapeError(f"matmul expected shapes (..., m, k) and (..., k, n), but got {a.shape} and {b.shape}.")
     a, b = promoted(a, b)
-    is_fixed = all(length and not isinstance(length, Batched) for length in (*a.shape, *b.shape))
+    is_fixed = all(not isinstance(length, Size) and length for length in (*a.shape, *b.shape))
     if a.dtype.kind == "f" and {a.ndim, b.ndim} == {1, 2} and is_fixed:
         return linear(a, swapaxes(b, 0, 1)) if a.ndim == 1 else linear(b, a)
     if b.ndim == 1:
@@ -54,4 +56,5 @@ def matmul(a: Value, b: Value) -> Value:
     if a.dtype.kind != "f":
         return astype(reduce.sum(expand_dims(a, -1) * expand_dims(b, -3), -2), a.dtype)
     # With one matrix on the right, all of the left's rows make a single product, which has the fastest kernels.
-    return linear(a, swapaxes(b, 0, 1)) if b.ndim == 2 and 0 not in b.shape else Matmul()(a, b)
+    is_one_matrix = b.ndim == 2 and not any(length == 0 or is_free(length) for length in b.shape)
+    return linear(a, swapaxes(b, 0, 1)) if is_one_matrix else Matmul()(a, b)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnjit.graph import Value
-from nnjit.graph.node import ARRAY_FUNCTIONS, ARRAY_METHODS
+from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS
 from nnjit.ops.creation import astype, broadcast_to, ones_like, zeros_like
 from nnjit.ops.index import take
 from nnjit.ops.matrix_product import matmul

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.graph import Node, Op, Size, Spec, Value, constant
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.collective import Shard
@@ -27,7 +27,7 @@ from nnjit.support.options import non_negative
 
 def _per_channel(x: Spec, **vectors: Spec) -> Spec:
     """Check that each vector has an element for each channel of `x`, and give the spec of such a vector."""
-    if x.ndim < 2 or isinstance(x.shape[1], Batched):
+    if x.ndim < 2 or isinstance(x.shape[1], Size):
         raise ShapeError(f"expected an input of shape (batch, channels, ...), but got {x.shape}")
     require_floats(x, *vectors.values())
     for name, vector in vectors.items():
@@ -184,7 +184,7 @@ class BatchNormInputGradient(Normalization):
 
 def _filled(x: Value, number: float) -> Value:
     """A vector that holds `number` for each channel. If `x` has no channel axis, the op's shape rule refuses it."""
-    lengths = [length for length in x.shape[1:2] if not isinstance(length, Batched)]
+    lengths = [length for length in x.shape[1:2] if not isinstance(length, Size)]
     return constant(np.full(lengths, number), x.dtype)
 
 

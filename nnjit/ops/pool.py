@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph.conditions import at_least
 from nnjit.ops import reduce
 from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import require_floats, require_gradient
@@ -30,7 +31,7 @@ class Pooling(Op):
         if window.dilation != (1, 1):
             raise ShapeError(f"a pooling window cannot be dilated, but got {window.dilation}")
         for borders in window.after, window.before:
-            if any(2 * border > size for border, size in zip(borders, window.size, strict=True)):
+            if not all(at_least(size, 2 * border) for border, size in zip(borders, window.size, strict=True)):
                 raise ShapeError(f"padding {borders} is more than half of the window {window.size}")
         return x.with_shape((*x.shape[:2], *window.output))
 

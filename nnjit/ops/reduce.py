@@ -11,6 +11,8 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph.conditions import at_least, same_shape
+from nnjit.graph.size import Length
 from nnjit.graph.spec import broadcast_shapes
 from nnjit.ops.checks import Axes, listed_axes, normal_axis, require_axes, require_floats
 from nnjit.ops.dispatch import array_function
@@ -36,7 +38,7 @@ class Reduce(Op, saved_as="op.reduce"):
             raise ShapeError(f"there is no reduction {self.kind!r} over axes {self.axes}")
         if self.kind == "mean" or x.dtype != np.int64:
             require_floats(x)
-        if self.kind != "sum" and any(x.shape[axis] == 0 for axis in self.axes):
+        if self.kind != "sum" and not all(at_least(x.shape[axis], 1) for axis in self.axes):
             raise ShapeError(f"there is nothing to reduce in shape {x.shape}")
         shape = [length for axis, length in enumerate(x.shape) if axis not in self.axes]
         return Spec(shape, np.int64 if self.kind == "argmax" else x.dtype)
@@ -65,11 +67,11 @@ class Reduce(Op, saved_as="op.reduce"):
 
 @dataclass(frozen=True)
 class Broadcast(Op, saved_as="op.broadcast"):
-    shape: tuple[int, ...]
+    shape: tuple[Length, ...]
 
     def infer(self, x: Spec) -> Spec:
-        is_negative = any(isinstance(length, int) and length < 0 for length in self.shape)
-        if is_negative or broadcast_shapes(x.shape, self.shape) != self.shape:
+        is_valid = all(at_least(length, 0) for length in self.shape)
+        if not (is_valid and same_shape(broadcast_shapes(x.shape, self.shape), self.shape)):
             raise ShapeError(f"cannot broadcast {x.shape} to {self.shape}")
         return x.with_shape(self.shape)
 

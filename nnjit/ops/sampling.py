@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnjit.errors import DataError, TraceError
-from nnjit.graph import Batched, Spec, Value, constant
+from nnjit.graph import Size, Spec, Value, constant
 from nnjit.graph.spec import Shape
 from nnjit.graph.trace import TRACE, Key, at_users_line, iterations
 from nnjit.ops import random
 from nnjit.ops.creation import broadcast_to, checked_dtype, checked_shape
-from nnjit.ops.dispatch import Eager, as_array
+from nnjit.ops.dispatch import Eager, as_array, as_value
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.support.options import fraction, real_number, whole_number
 
@@ -68,18 +68,14 @@ def _drawn(draw: Callable[..., Value], shape: Shape, seed: Any, *operands: Any) 
         if trace.new_key is None:
             raise TraceError(at_users_line("Random numbers in a loss need a `seed=`; or draw them in `forward`."))
         key = trace.new_key(shape)
-        return draw(key._replace(seed=folded(key.seed, *iterations())), *map(_as_value, operands))
+        return draw(key._replace(seed=folded(key.seed, *iterations())), *map(as_value, operands))
     given = _checked_seed(secrets.randbits(63) if seed is None else seed), *operands
 
     def seeded(seed: Value, *values: Value) -> Value:
         return draw(key_of(seed), *values)
 
-    is_traced = any(isinstance(each, Value | Batched) for each in (*given, *shape))
-    return seeded(*map(_as_value, given)) if is_traced else Eager.run(seeded, *given)
-
-
-def _as_value(operand: Any) -> Value:
-    return operand if isinstance(operand, Value) else constant(operand)
+    is_traced = any(isinstance(each, Value | Size) for each in (*given, *shape))
+    return seeded(*map(as_value, given)) if is_traced else Eager.run(seeded, *given)
 
 
 def random_uniform(
@@ -123,8 +119,8 @@ def random_integers(shape: Any, low: Any, high: Any = None, *, seed: Any = None)
 
 
 def _checked_bound(name: str, bound: Any) -> Any:
-    if isinstance(bound, Value) and bound.spec == Spec((), np.int64):
-        return bound
+    if isinstance(bound, Size) or (isinstance(bound, Value) and bound.spec == Spec((), np.int64)):
+        return as_value(bound)
     return as_array(whole_number(name, bound, least=-(2**63)), name)
 
 

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value
+from nnjit.graph import Node, Op, Size, Spec, Value
+from nnjit.graph.conditions import agree, at_least
+from nnjit.graph.size import Length, Sizes, bound, is_free
 from nnjit.graph.spec import Shape
 from nnjit.ops.checks import Axes, listed_axes, normal_axis
 from nnjit.ops.dispatch import array_function
@@ -20,18 +22,20 @@ from nnjit.support.options import whole_length
 
 @dataclass(frozen=True)
 class Reshape(Op, saved_as="op.reshape"):
-    shape: tuple[int, ...]  # the batch, if there is one, is in the -1
+    shape: tuple[Length, ...]
     is_view = True
 
     def infer(self, x: Spec) -> Spec:
-        known = math.prod(length for length in self.shape if length != -1)
-        shape: Shape = self.shape
-        if shape.count(-1) == 1 and known:
-            rest = Batched(x.size.multiple // known) if isinstance(x.size, Batched) else x.size // known
-            shape = tuple(rest if length == -1 else length for length in shape)
-        if -1 in shape or min(self.shape, default=0) < -1 or math.prod(shape) != x.size:
+        shape = _without_wildcard(self.shape, x.size)
+        if not (all(at_least(length, 0) for length in shape) and agree(math.prod(shape), x.size)):
             raise ShapeError(f"cannot reshape {x.shape} to {self.shape}")
         return x.with_shape(shape)
+
+    def at(self, sizes: Sizes) -> Op:
+        op = bound(self, sizes)
+        if op.shape.count(-1) > self.shape.count(-1):  # it would pass for the wildcard
+            raise ShapeError(f"The shape {self.shape} has a negative length: {op.shape}.")
+        return op
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(self.shape)
@@ -66,17 +70,28 @@ class Transpose(Op, saved_as="op.transpose"):
 @array_function("x")
 def reshape(x: Value, shape: Sequence[Any] | int) -> Value:
     """The same elements in row-major order. One length may be -1, for whatever is left."""
-    given = (shape,) if isinstance(shape, numbers.Integral | Batched) else tuple(shape)  # type: ignore[arg-type]
+    given = (shape,) if isinstance(shape, numbers.Integral | Size) else tuple(shape)  # type: ignore[arg-type]
     if given == x.shape:
         return x
-    lengths = [n if isinstance(n, Batched) else whole_length("shape", n, least=-1) for n in given]
-    if isinstance(x.spec.size, Batched) and any(isinstance(length, Batched) for length in lengths):
-        # Settle a -1 now, so that the op can keep its one free length for the batch.
-        per_row = math.prod(n.multiple if isinstance(n, Batched) else n for n in lengths if n != -1)
-        lengths = [x.spec.size.multiple // max(per_row, 1) if n == -1 else n for n in lengths]
-        if math.prod(lengths) != x.spec.size:
-            raise ShapeError(f"Cannot reshape {x.shape} to {given}.")
-    return Reshape(tuple(-1 if isinstance(length, Batched) else length for length in lengths))(x)
+    lengths = [n if isinstance(n, Size) else whole_length("shape", n, least=-1) for n in given]
+    symbolic = [length for length in lengths if isinstance(length, Size)]
+    if len(symbolic) != 1 or is_free(symbolic[0]):
+        return Reshape(tuple(lengths))(x)
+    # With the batch alone in the -1, the op is the same for every batch size.
+    settled = _without_wildcard(tuple(lengths), x.spec.size)
+    if sum(isinstance(length, Size) for length in settled) > 1 or 0 in settled:
+        return Reshape(tuple(lengths))(x)
+    if math.prod(settled) != x.spec.size:
+        raise ShapeError(f"Cannot reshape {x.shape} to {given}.")
+    return Reshape(tuple(-1 if isinstance(length, Size) else length for length in settled))(x)
+
+
+def _without_wildcard(shape: Shape, size: Length) -> Shape:
+    """With what is left of `size` in the place of a single -1."""
+    known = math.prod(length for length in shape if length != -1)
+    if shape.count(-1) != 1 or known == 0:
+        return shape
+    return tuple(size // known if length == -1 else length for length in shape)
 
 
 @array_function("x")
@@ -121,7 +136,7 @@ def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
 
 @array_function("x")
 def squeeze(x: Value, axis: Axes = None) -> Value:
-    """Remove axes of length 1: these, or all of them. The batch of a net never counts as one."""
+    """Remove axes of length 1: these, or all of them. A symbolic size never counts as one."""
     units = [place for place, length in enumerate(x.shape) if length == 1]
     removed = units if axis is None else listed_axes("squeeze", axis, x.ndim)
     if not set(removed) <= set(units):

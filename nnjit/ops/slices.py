@@ -2,20 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Node, Op, Spec, Value, constant
+from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph.conditions import at_least, same_shape
+from nnjit.graph.size import Length, Sizes, bound
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.creation import promoted
 from nnjit.ops.dispatch import Eager, as_array
 from nnjit.ops.shape import expand_dims
 
 
-def _with_length(x: Spec, axis: int, length: int | Batched) -> Spec:
+def _with_length(x: Spec, axis: int, length: Length) -> Spec:
     return x.with_shape((*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
@@ -24,15 +26,18 @@ class Slicing(Op):
     """The settings of a slice and of its backward op: evenly spaced places along an axis."""
 
     axis: int
-    start: int
+    start: Length
     step: int
 
-    def _check(self, count: int | Batched, length: int | Batched) -> None:
-        if isinstance(count, Batched) or isinstance(length, Batched):
-            raise ShapeError(f"axis {self.axis} is the batch, whose length is not known yet")
-        ends = self.start, self.start + (count - 1) * self.step
-        if not self.step or min(count, length) < 0 or (count and not 0 <= min(ends) <= max(ends) < length):
-            raise ShapeError(f"{count} places from {self.start} in steps of {self.step} do not lie within {length}")
+    def _check(self, count: Length, length: Length) -> None:
+        # Only `x[key]` makes a symbolic count, from bounds that it has clipped.
+        ends = (self.start, self.start + (count - 1) * self.step) if isinstance(count, int) and count else ()
+        is_within = all(at_least(end, 0) and at_least(length - 1, end) for end in ends)
+        if not (self.step and at_least(count, 0) and at_least(length, 0) and is_within):
+            places = f"{count} places from {self.start} in steps of {self.step} do"
+            raise ShapeError(
+                f"{f'index {self.start} does' if count == 1 else places} not lie within a length of {length}"
+            )
 
     def _key(self, count: int) -> tuple[Any, ...]:
         return (*[slice(None)] * self.axis, self.start + self.step * np.arange(count))
@@ -43,7 +48,15 @@ class Slicing(Op):
 
 @dataclass(frozen=True)
 class Slice(Slicing, saved_as="op.slice"):
-    count: int
+    count: Length
+
+    def at(self, sizes: Sizes) -> Op:
+        op = bound(self, sizes)
+        return op if op is self else op.normalized()
+
+    def normalized(self) -> "Slice":
+        """An empty slice may start anywhere, and a single place has no step."""
+        return replace(self, start=0 if self.count == 0 else self.start, step=1) if self.count in (0, 1) else self
 
     def infer(self, x: Spec) -> Spec:
         require_axes(x, self.axis)
@@ -61,7 +74,7 @@ class Slice(Slicing, saved_as="op.slice"):
 class SliceGradient(Slicing):
     """cotangent -> zeros of `length` along the axis, with cotangent at the places"""
 
-    length: int
+    length: Length
 
     def infer(self, cotangent: Spec) -> Spec:
         require_floats(cotangent)
@@ -84,16 +97,13 @@ class Concatenate(Op, saved_as="op.concatenate"):
 
     def infer(self, first: Spec, *others: Spec) -> Spec:
         require_axes(first, self.axis)
+        across = _with_length(first, self.axis, 0)
         for other in others:
-            if other.ndim != first.ndim or _with_length(other, self.axis, 0) != _with_length(first, self.axis, 0):
+            if other.ndim != first.ndim or not _with_length(other, self.axis, 0).agrees_with(across):
                 raise ShapeError(
                     f"expected arrays that differ only along axis {self.axis}, but got {first} and {other}"
                 )
-        lengths = [spec.shape[self.axis] for spec in (first, *others)]
-        batches = [length.multiple for length in lengths if isinstance(length, Batched)]
-        if 0 < len(batches) < len(lengths):
-            raise ShapeError(f"lengths {lengths} do not add up to a multiple of the batch size")
-        return _with_length(first, self.axis, Batched(sum(batches)) if batches else sum(lengths))
+        return _with_length(first, self.axis, sum(spec.shape[self.axis] for spec in (first, *others)))
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return np.concatenate(arrays, self.axis)
@@ -126,7 +136,7 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays of one shape along a new axis."""
 
     def join(*values: Value) -> Value:
-        if len({value.shape for value in values}) > 1:
+        if not all(same_shape(value.shape, values[0].shape) for value in values):
             raise ShapeError(f"stack expected arrays of one shape, but got {[value.shape for value in values]}.")
         return concatenate([expand_dims(value, axis) for value in values], axis)
 

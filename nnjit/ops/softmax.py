@@ -7,6 +7,7 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
+from nnjit.graph.conditions import at_least
 from nnjit.ops import reduce
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.dispatch import array_function
@@ -25,7 +26,7 @@ class Softmax(Op, saved_as="op.softmax"):
     def infer(self, x: Spec) -> Spec:
         require_floats(x)
         require_axes(x, self.axis)
-        if x.shape[self.axis] == 0:
+        if not at_least(x.shape[self.axis], 1):
             raise ShapeError(f"axis {self.axis} of shape {x.shape} is empty")
         return x
 

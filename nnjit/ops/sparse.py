@@ -11,6 +11,7 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph.conditions import same_shape
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.creation import astype, ones_like
 from nnjit.ops.dispatch import array_function, as_array
@@ -40,7 +41,7 @@ class SparseLinear(Lookup, saved_as="op.sparse_linear"):
             raise ShapeError(f"expected a weight (out, in), but got {weight.shape}")
         require_shape("a value for each index, so values", values, indices.shape)
         output = values.with_shape((*indices.shape[:-1], weight.shape[0]))
-        if start.shape not in (output.shape, output.shape[-1:]):
+        if not (start.shape == output.shape[-1:] or same_shape(start.shape, output.shape)):
             raise ShapeError(f"expected a bias or a previous output of shape {output.shape}, but got {start.shape}")
         return output
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from nnjit import scalar
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Batched, Value, constant
+from nnjit.graph import Size, Value, constant
+from nnjit.graph.size import Length, has_batch, maximum, minimum, positive_part
 from nnjit.graph.spec import broadcast_shapes
 from nnjit.ops.checks import normal_axis
 from nnjit.ops.creation import length_value, positions
-from nnjit.ops.dispatch import array_function, as_array
+from nnjit.ops.dispatch import array_function, as_array, as_value
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.index import Take, checked_indices
 from nnjit.ops.shape import expand_dims, moveaxis, reshape, squeeze
@@ -30,11 +31,9 @@ def getitem(x: Value, key: Any) -> Value:
             x = _sliced(x, axis, item)
         elif item is not None:
             picks[axis] = _indices(x, axis, item)
-    if all(isinstance(pick, np.ndarray) and not pick.ndim for pick in picks.values()):
+    if all(isinstance(pick, Size) or (isinstance(pick, np.ndarray) and not pick.ndim) for pick in picks.values()):
         for axis, pick in picks.items():
-            length = x.shape[axis]
-            is_known = not isinstance(length, Batched)
-            x = Slice(axis, int(pick) % length, 1, 1)(x) if is_known else Take(axis, True)(x, constant([pick]))
+            x = _picked(x, axis, pick if isinstance(pick, Size) else int(pick))
         return squeeze(x, list(picks))
     places = [place for place, item in enumerate(written) if _picks(item)]
     # NumPy leaves the indices' axes where they were written if they stand together, and else puts them first.
@@ -59,6 +58,8 @@ def _one_for_each_axis(x: Value, written: list[Any]) -> list[Any]:
 
 
 def _indices(x: Value, axis: int, item: Any) -> Any:
+    if isinstance(item, Size):
+        return item
     item = item if isinstance(item, Value) else as_array(item, "the index")
     if item.dtype.kind == "b":
         if isinstance(item, Value):
@@ -73,37 +74,49 @@ def _sliced(x: Value, axis: int, item: slice) -> Value:
     length, bounds = x.shape[axis], (item.start, item.stop, item.step)
     if any(isinstance(bound, Value) for bound in bounds):
         raise TraceError("A slice's bounds cannot be traced values; index with `start + nnjit.ops.arange(count)`.")
-    if isinstance(length, Batched):
-        return _batch_sliced(x, axis, item)
-    if item.step == 0 or not all(bound is None or isinstance(bound, numbers.Integral) for bound in bounds):
+    step = 1 if item.step is None else item.step
+    are_whole = all(bound is None or isinstance(bound, numbers.Integral | Size) for bound in bounds)
+    if not (are_whole and isinstance(step, numbers.Integral) and step != 0):
         raise ShapeError(f"A slice needs integer bounds and a step that is not zero, but got {item}.")
-    kept = range(length)[item]
-    if kept == range(length):
+    start, stop = (int(bound) if isinstance(bound, numbers.Integral) else bound for bound in bounds[:2])
+    start, count = _extent(length, start, stop, int(step))
+    if count == length and start == 0:
         return x
-    return Slice(axis, kept.start if kept else 0, kept.step if len(kept) > 1 else 1, len(kept))(x)
+    if any(map(has_batch, (length, start, count))):  # as a lookup, it shows a predictor that the rows mix
+        return Take(axis)(x, positions(count) * int(step) + length_value(start))
+    return Slice(axis, start, int(step), count).normalized()(x)
 
 
-def _batch_sliced(x: Value, axis: int, item: slice) -> Value:
-    """Slice the batch axis. Only a reversal or a run of whole batches keeps a multiple of the batch size."""
-    length = x.shape[axis]
-    if item == slice(None, None, -1):
-        return Take(axis, wraps=True)(x, -1 - positions(length))
-    start, stop = item.start or Batched(0), length if item.stop is None else item.stop
-    are_batches = isinstance(start, Batched) and isinstance(stop, Batched)
-    if not (are_batches and item.step in (None, 1) and 0 <= start.multiple < stop.multiple <= length.multiple):
-        raise ShapeError(
-            f"Cannot take {item} along axis {axis} of {x.shape}: the batch size is not known while a net is traced. "
-            "To slice each sample, skip the batch axis, as in x[:, 1:]."
-        )
-    count = Batched(stop.multiple - start.multiple)
-    if count == length:
-        return x
-    return Take(axis)(x, positions(count) + length_value(start) if start.multiple else positions(count))
+def _extent(length: Length, start: Length | None, stop: Length | None, step: int) -> tuple[Length, Length]:
+    """The first place of a slice, and how many it has, by Python's rules. An empty one may start anywhere."""
+    first, end = (bound if bound is None else _from_front(bound, length) for bound in (start, stop))
+    if step > 0:
+        first = 0 if first is None else positive_part(first)
+        end = length if end is None else minimum(end, length)
+        distance = end - first
+    else:
+        first = length - 1 if first is None else minimum(first, length - 1)
+        distance = first - (-1 if end is None else maximum(end, -1))
+    count = (distance + abs(step) - 1) // abs(step)
+    return first, count if distance == length else positive_part(count)
+
+
+def _from_front(index: Length, length: Length) -> Length:
+    """A negative index counts from the end."""
+    is_negative = minimum(positive_part(-index), 1)
+    return index + is_negative * length
+
+
+def _picked(x: Value, axis: int, index: Length) -> Value:
+    """x at one index, along an axis that keeps a length of 1."""
+    if has_batch(x.shape[axis]) or has_batch(index):
+        return Take(axis, wraps=True)(x, reshape(length_value(index), 1))
+    return Slice(axis, _from_front(index, x.shape[axis]), 1, 1)(x)
 
 
 def _looked_up(x: Value, picks: dict[int, Any], first: int) -> Value:
     """Index several axes at once, as one axis that holds all their combinations, at `first`."""
-    indices = [pick if isinstance(pick, Value) else constant(pick) for pick in picks.values()]
+    indices = list(map(as_value, picks.values()))
     lengths, end = [x.shape[axis] for axis in picks], first + len(picks)
     x = moveaxis(x, list(picks), range(first, end))
     if len(indices) == 1:

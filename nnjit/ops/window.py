@@ -9,11 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Batched, Spec, Value
+from nnjit.graph import Spec, Value
+from nnjit.graph.conditions import at_least
+from nnjit.graph.size import Length, has_batch, positive_part
 from nnjit.ops.shape import reshape
 from nnjit.support.options import whole_length
 
 Pair: TypeAlias = tuple[int, int]  # (vertical, horizontal)
+Extent: TypeAlias = tuple[Length, Length]  # a pair that may depend on free axes
 PairLike: TypeAlias = int | Sequence[int]
 
 
@@ -33,10 +36,10 @@ def padding_setting(padding: PairLike | str) -> Pair | str:
 
 
 def _is_batch_of(x: Spec, axes: int) -> bool:
-    return x.ndim == 1 + axes and all(length != 0 and not isinstance(length, Batched) for length in x.shape[1:])
+    return x.ndim == 1 + axes and all(length != 0 and not has_batch(length) for length in x.shape[1:])
 
 
-def image_size(x: Spec) -> Pair:
+def image_size(x: Spec) -> Extent:
     if not _is_batch_of(x, axes=3):
         raise ShapeError(f"expected images of shape (batch, channels, height, width), but got {x.shape}")
     return x.shape[2], x.shape[3]
@@ -65,15 +68,17 @@ def along_row(name: str, value: Any) -> Any:
 class Window:
     """A window of `size` taps, `dilation` apart, that moves by `stride` over an image of size `image`."""
 
-    image: Pair
+    image: Extent
     size: Pair
     stride: Pair
     dilation: Pair
-    before: Pair  # padding above and to the left
-    after: Pair  # padding below and to the right
+    before: Extent  # padding above and to the left
+    after: Extent  # padding below and to the right
 
     @classmethod
-    def over(cls, image: Pair, size: PairLike, stride: PairLike, padding: PairLike | str, dilation: PairLike) -> Window:
+    def over(
+        cls, image: Extent, size: PairLike, stride: PairLike, padding: PairLike | str, dilation: PairLike
+    ) -> Window:
         """The window for a layer's settings.
 
         With "same" the output is the image divided by the stride, rounded up. An odd cell goes after.
@@ -83,14 +88,14 @@ class Window:
         if not isinstance(border, str):
             return cls(image, size, stride, dilation, border, border)
         rows, columns = (
-            max(0, (-(-length // step) - 1) * step + (taps - 1) * gap + 1 - length)
+            positive_part((taps - 1) * gap - (length - 1) % step)
             for length, taps, step, gap in zip(image, size, stride, dilation, strict=True)
         )
         before = rows // 2, columns // 2
         return cls(image, size, stride, dilation, before, (rows - before[0], columns - before[1]))
 
     @property
-    def padded(self) -> Pair:
+    def padded(self) -> Extent:
         height, width = map(sum, zip(self.before, self.image, self.after, strict=True))
         return height, width
 
@@ -100,7 +105,7 @@ class Window:
         return height, width
 
     @property
-    def output(self) -> Pair:
+    def output(self) -> Extent:
         height, width = (
             (length - span) // step + 1 for length, span, step in zip(self.padded, self.span, self.stride, strict=True)
         )
@@ -113,15 +118,17 @@ class Window:
         return slice(top, top + height), slice(left, left + width)
 
     def check(self, x: Spec) -> None:
-        if min(*self.size, *self.stride, *self.dilation) < 1 or min(*self.before, *self.after) < 0:
+        is_padded = all(at_least(border, 0) for border in (*self.before, *self.after))
+        if min(*self.size, *self.stride, *self.dilation) < 1 or not is_padded:
             raise ShapeError(f"{self} is not a valid window")
         if image_size(x) != self.image:
             raise ShapeError(f"expected images of size {self.image}, but got {x.shape}")
-        if self.output[1] < 1 and self.padded[0] == self.span[0] == 1:
+        fits = all(map(at_least, self.padded, self.span)) and all(at_least(length, 1) for length in self.image)
+        if not fits and self.padded[0] == self.span[0] == 1:
             raise ShapeError(
                 f"a window of {self.span[1]} does not fit in sequences of length {self.padded[1]}, padding included"
             )
-        if min(self.output) < 1:
+        if not fits:
             raise ShapeError(
                 f"a window of {self.span} does not fit in images of {self.padded}, padding included "
                 f"(the input is {x.shape}, read as batch, channels, height, width)"

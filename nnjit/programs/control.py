@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph import Batched, Value, constant, placeholder
+from nnjit.graph import Size, Value, constant, placeholder
+from nnjit.graph.conditions import agree
 from nnjit.graph.trace import at_users_line
 from nnjit.graph.tree import LEAF, Structure, flatten
 from nnjit.ops.control import COUNT, NO_LIMIT
@@ -90,7 +91,7 @@ def scan(
     values = as_values([*leaves, *x_leaves], [*structure.paths("carry"), *x_structure.paths("xs")])
     first, sequences = values[: len(leaves)], values[len(leaves) :]
     count = _turn_count(sequences, length)
-    if isinstance(count, Batched) and not sequences:
+    if isinstance(count, Size) and not sequences:
         sequences = [positions(count)]
 
     def body(carry: Any, rows: Sequence[Value]) -> Any:
@@ -140,10 +141,10 @@ def _traced_body(
 
 
 def _turn_count(sequences: Sequence[Value], length: Any) -> Any:
-    lengths = [value.shape[0] if value.shape else None for value in sequences]
+    lengths: list[Any] = [value.shape[0] if value.shape else None for value in sequences]
     if length is not None:
-        lengths.append(length if isinstance(length, Batched) else whole_length("length", length, least=0))
-    if len(set(lengths)) != 1 or None in lengths:
+        lengths.append(length if isinstance(length, Size) else whole_length("length", length, least=0))
+    if not lengths or None in lengths or not all(agree(lengths[0], each) for each in lengths):
         came = f"the shapes {[value.shape for value in sequences]} and length={length}"
         raise ShapeError(at_users_line(f"`scan` needs `xs` of one length along axis 0, or `length`, but got {came}."))
     return lengths[0]
@@ -171,7 +172,7 @@ def _require_structure(first: Structure, second: Structure, what: str, sides: tu
 
 def _require_specs(pairs: Sequence[tuple[Value, Value]], names: Any, what: str, sides: tuple[str, str]) -> None:
     for (a, b), name in zip(pairs, names, strict=True):
-        if a.spec != b.spec:
+        if not a.spec.agrees_with(b.spec):
             fix = "Convert one with `astype`." if a.shape == b.shape else "Reshape or broadcast one to match."
             raise ShapeError(
                 at_users_line(f"{what}, but for `{name}` {sides[0]} {a.spec} and {sides[1]} {b.spec}. {fix}")

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.errors import DataError, ShapeError, TraceError
-from nnjit.graph import Batched, Node, Spec, Value, constant
+from nnjit.graph import Node, Spec, Value, constant
 from nnjit.graph.closure import Closure
+from nnjit.graph.size import has_batch
 from nnjit.graph.sources import placeholder
 from nnjit.graph.trace import at_users_line, tracing
 from nnjit.ops.creation import checked_shape
@@ -61,7 +62,7 @@ class Declared(Opaque):
 
 
 def _has_batch(specs: Sequence[Spec]) -> bool:
-    return any(isinstance(length, Batched) for spec in specs for length in spec.shape)
+    return any(has_batch(length) for spec in specs for length in spec.shape)
 
 
 def _returned(signature: Signature, outputs: Sequence[Any]) -> Any:

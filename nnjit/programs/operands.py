@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import DataError, TraceError
-from nnjit.graph import Value, constant
+from nnjit.graph import Size, Value, constant
 from nnjit.graph.state import Mutable
 from nnjit.graph.trace import TRACE, at_users_line
-from nnjit.ops.dispatch import DTYPES, as_array
+from nnjit.ops.dispatch import DTYPES, as_array, as_value
 
 
 def is_traced(leaves: Iterable[Any]) -> bool:
@@ -32,6 +32,7 @@ def holds(dtype: np.dtype, number: Any) -> bool:
 
 def typed(leaves: Sequence[Any], names: Iterable[str]) -> list[Any]:
     """Values as they are, and the rest as arrays. Python's floats take the widest float dtype among the others."""
+    leaves = [as_value(x) if isinstance(x, Size) else x for x in leaves]
     arrays = [x if _is_value(x) else as_array(x, name) for x, name in zip(leaves, names, strict=True)]
     floats = [x.dtype for x, leaf in zip(arrays, leaves, strict=True) if x.dtype.kind == "f" and not is_number(leaf)]
     widest = max(floats, key=DTYPES.index, default=np.float64)
@@ -44,8 +45,8 @@ def as_values(leaves: Sequence[Any], names: Iterable[str]) -> list[Value]:
 
 def result_value(leaf: Any, owner: str, like: np.dtype | None = None) -> Value:
     """What a traced function returned, as a value. A Python number takes the dtype `like` if that can hold it."""
-    if isinstance(leaf, Value):
-        return leaf.current()
+    if isinstance(leaf, Value | Size):
+        return as_value(leaf).current()
     if like is not None and is_number(leaf) and holds(like, leaf):
         return constant(leaf, like)
     try:

@@ -7,6 +7,9 @@ import numpy as np
 
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Spec
+from nnjit.graph.size import Sizes, symbols_in
+from nnjit.graph.spec import Shape
+from nnjit.nn.free_axes import free_sizes, matches
 from nnjit.nn.init import Initializer
 from nnjit.nn.module import as_module
 from nnjit.nn.network import Network
@@ -20,13 +23,26 @@ def traced(net: Any, input_shape: Any, input_dtype: Any, dtype: Any) -> tuple[Ne
         raise DataError(
             f"`dtype` must be 'float32' or 'float64', but got {dtype!r}. For faster products see `precision`."
         )
-    is_listed = isinstance(input_shape, list | tuple) and any(isinstance(each, list | tuple) for each in input_shape)
-    shapes = input_shape if is_listed else [input_shape]
+    shapes, is_listed = _shapes(input_shape)
     dtypes = input_dtype if isinstance(input_dtype, list | tuple) else [input_dtype] * len(shapes)
     if len(dtypes) != len(shapes):
         raise DataError(f"`input_shape` describes {len(shapes)} inputs, but `input_dtype` {len(dtypes)}.")
-    samples = [Spec(_shape(shape), arriving_dtype(own, floats)) for shape, own in zip(shapes, dtypes, strict=True)]
+    samples = [Spec(shape, arriving_dtype(own, floats)) for shape, own in zip(shapes, dtypes, strict=True)]
     return trace(as_module(net), samples, is_listed, floats)
+
+
+def fixed_sizes(network: Network, input_shape: Any, user: str) -> Sizes:
+    """The lengths of the net's free axes, from an `input_shape` that has none."""
+    samples = [value.shape[1:] for value in network.graph.inputs]
+    own = samples if network.lists_inputs else samples[0]
+    shapes = samples if input_shape is None else _shapes(input_shape)[0]
+    if symbols_in(tuple(shapes)):
+        raise ShapeError(
+            f"`{user}` needs a length for each free axis of {own}. Pass the whole shape as `input_shape=`."
+        )
+    if len(shapes) != len(samples) or not all(map(matches, samples, shapes)):
+        raise ShapeError(f"`input_shape` must fit the model's, {own}, but got {input_shape!r}.")
+    return network.sizes_of(shapes)
 
 
 def checked_seed(seed: int | None) -> int:
@@ -37,13 +53,23 @@ def checked_seed(seed: int | None) -> int:
     return int(seed)
 
 
-def _shape(given: Any) -> tuple[int, ...]:
-    try:
-        return tuple(whole_length("input_shape", n) for n in (given if isinstance(given, list | tuple) else [given]))
-    except ShapeError:
-        raise ShapeError(
-            f"`input_shape` is the shape of one sample, in positive integers and without the batch, but got {given!r}."
-        ) from None
+def _shapes(input_shape: Any) -> tuple[list[Shape], bool]:
+    """That of each input, with a symbol for each free axis, and whether they came as a list."""
+    is_listed = isinstance(input_shape, list | tuple) and any(isinstance(each, list | tuple) for each in input_shape)
+    free = free_sizes()
+
+    def shape(given: Any) -> Shape:
+        try:
+            if not isinstance(given, list | tuple):
+                return (whole_length("input_shape", given),)
+            return tuple(next(free) if n is None else whole_length("input_shape", n) for n in given)
+        except ShapeError:
+            raise ShapeError(
+                "`input_shape` is the shape of one sample, without the batch: positive integers, and None for an axis "
+                f"that may vary. It cannot be {given!r}."
+            ) from None
+
+    return list(map(shape, input_shape if is_listed else [input_shape])), is_listed
 
 
 def _dtype(name: str, given: Any) -> np.dtype:

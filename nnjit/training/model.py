@@ -25,6 +25,7 @@ from nnjit.io import saving
 from nnjit.io.saving import Snapshot
 from nnjit.io.saving.file import checksum
 from nnjit.nn.init import initial_value
+from nnjit.nn.network import Network
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.updater import Updater
@@ -56,7 +57,8 @@ class Model(Trainable):
 
     Args:
         net: a layer, a `Sequential` or a `Module`.
-        input_shape: of one sample; a list of shapes for a net with several inputs.
+        input_shape: of one sample, with None for an axis that may differ from call to call; a list of shapes for a
+            net with several inputs.
         loss: a name, one from `nnjit.losses`, or a function of `nnjit.ops` that gives one value a row. A net with
             several outputs takes lists for this, for `loss_weights` and for `metrics`.
         optimizer: it is copied. None means `Adam()`.
@@ -269,7 +271,7 @@ class Model(Trainable):
         """
         runtime = self._runtime
         is_plain = (training is False or not flag_or_level("training", training)) and batch_size is None
-        if is_plain and (batch := self._screens.find(x)) and len(batch[1][0]) <= runtime.inference_batch:
+        if is_plain and (batch := self._screens.find(x)) and len(batch[1][0]) <= batch[0].inference_batch:
             outputs = runtime.run_arrays(runtime.inference, *batch)
         else:
             examples = self._checker.inputs(x)
@@ -300,21 +302,24 @@ class Model(Trainable):
         objective = self._required_objective()
         return objective.report(self._runtime.evaluate(self._checker.labelled(x, y, sample_weight)))
 
-    def predictor(self) -> Predictor:
-        """A snapshot on the CPU that `@njit` code can call, one sample at a time."""
-        weights = self.state_dict()
+    def predictor(self, *, input_shape: Any = None) -> Predictor:
+        """A snapshot on the CPU that `@njit` code can call, one sample at a time. `input_shape` fixes any free axes."""
+        network, weights = self._fixed_network(input_shape, "predictor"), self.state_dict()
         with fork_delayed():
             from nnjit.native import Predictor  # it loads Numba
 
-            return Predictor(self._network, weights)
+            return Predictor(network, weights)
 
-    def accumulator(self, max_depth: int = 128) -> Accumulator:
+    def accumulator(self, max_depth: int = 128, *, input_shape: Any = None) -> Accumulator:
         """As `predictor`, for an input that changes a little at a time. The first layer must be linear."""
-        weights = self.state_dict()
+        network, weights = self._fixed_network(input_shape, "accumulator"), self.state_dict()
         with fork_delayed():
             from nnjit.native import Accumulator
 
-            return Accumulator(self._network, weights, max_depth)
+            return Accumulator(network, weights, max_depth)
+
+    def _fixed_network(self, input_shape: Any, user: str) -> Network:
+        return self._network.at(building.fixed_sizes(self._network, input_shape, user))
 
     # Weights, devices and files
 
@@ -356,9 +361,9 @@ class Model(Trainable):
                 saving.write(path, self._snapshot())
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write what `predict` computes as an ONNX file, for any batch size. It appears whole or not at all.
+        """Write what `predict` computes as an ONNX file, for any batch size and any length of a free axis.
 
-        After a `fit` with a group, the ranks act as they do in `save`.
+        It appears whole or not at all. After a `fit` with a group, the ranks act as they do in `save`.
         """
         path = checked_path(path)
         with fork_delayed(), needed_for("`export_onnx`", install="onnx"):
@@ -420,10 +425,15 @@ class Model(Trainable):
         """The layers, with their shapes, parameters and devices."""
         return reports.summary(self._state)
 
-    def explain(self, *, batch_size: int = 32) -> str:
-        """The kernels of a step and those passed over, its fusions, transfers and memory, and what "auto" estimates."""
+    def explain(self, *, batch_size: int = 32, input_shape: Any = None) -> str:
+        """The kernels of a step and those passed over, its fusions, transfers and memory, and what "auto" estimates.
+
+        `input_shape` fixes any free axes. Without it they get lengths that suit the net, which the report names.
+        """
+        network = self._network
+        sizes = network.example_sizes if input_shape is None else building.fixed_sizes(network, input_shape, "explain")
         with self._changing:
-            return reports.explain(self._runtime, whole_number("batch_size", batch_size))
+            return reports.explain(self._runtime, whole_number("batch_size", batch_size), sizes)
 
     def draw(self) -> Any:
         """A Matplotlib figure of the layers and what flows between them, coloured by device."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnjit.data.examples import Checker
-from nnjit.nn.network import row_of
+from nnjit.data.columns import Column
+from nnjit.data.examples import Checker, Examples
 from nnjit.nn.objective import Statistics
 from nnjit.nn.updater import Updater
 from nnjit.runtime.call import location_of
@@ -33,11 +33,15 @@ class ModelTrainer(Trainer):
         self.subject, self.runtime, self.checker, self.batches_per_update = model, runtime, checker, accumulate
         self.objective = model._required_objective()
         self.executor, self.entry, self.feeds = runtime.executor, state.entry, runtime.feeds
-        self.validation_batch = runtime.inference_batch
         self.directions = self.validation_directions = self.objective.directions
-        self.logged_bytes = 2 * sum(row_of(output).nbytes for output in state.network.outputs)  # a metric's copies
         self.layouts = tuple((name, location_of(weight).layout) for name, weight in state.weights.items())
         self._sums = GradientSums(state) if accumulate > 1 else None
+
+    def expect(self, examples: Examples[Column]) -> None:
+        """Size the batches and logs of the next feed for these rows. That of the validation data comes last."""
+        outputs = self.checker.network.output_rows(self.checker.sizes(examples.inputs))
+        self.logged_bytes = 2 * sum(row.nbytes for row in outputs)  # a metric's copies
+        self.validation_batch = self.runtime.kind_of(examples).inference_batch
 
     def begin(self) -> None:
         self.subject._checker = self.checker

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class BatchKind:
     """The forms of a batch's columns. There is one object for each, which is much quicker to hash than they are."""
 
     forms: Examples[Form]
+    inference_batch: int  # the most rows to run at once, unless the caller says
 
 
 class Runtime:
@@ -47,9 +49,9 @@ class Runtime:
         self.feeds = Pool(MOST_FEEDS)
         self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
         self.new_buffers: dict[str, np.ndarray] = {}
-        self._kinds: dict[Examples[Form], BatchKind] = {}
-        room = ACTIVATION_BYTES["cuda" if state.entry.startswith("cuda") else "cpu"]
-        self.inference_batch = min(4096, 1 << max((room // max(state.network.widest_row, 1)).bit_length() - 1, 0))
+        self._kinds = WeakValueDictionary[
+            Examples[Form], BatchKind
+        ]()  # each lasts as long as a plan or a screen has it
 
     def task(self, function: Any, *options: Any) -> Task:
         """For a function that changes no weight."""
@@ -72,7 +74,12 @@ class Runtime:
 
     def kind_of(self, examples: Examples[Column]) -> BatchKind:
         forms = examples.map(lambda column: column.form)
-        return self._kinds.get(forms) or self._kinds.setdefault(forms, BatchKind(forms))
+        return self._kinds.get(forms) or self._kinds.setdefault(forms, BatchKind(forms, self._inference_batch(forms)))
+
+    def _inference_batch(self, forms: Examples[Form]) -> int:
+        network, room = self.state.network, ACTIVATION_BYTES["cuda" if self.state.entry.startswith("cuda") else "cpu"]
+        widest = network.widest_row_at(network.sizes_of([form.row.shape for form in forms.inputs]))
+        return min(4096, 1 << max((room // max(widest, 1)).bit_length() - 1, 0))
 
     def trace(self, task: Task, forms: Examples[Form], batch: int) -> Traced:
         """For a batch that the caller passes in."""
@@ -93,21 +100,23 @@ class Runtime:
         batch = task.shard.batch if task.shard else len(arrays[0])
         return self.executor.run((task, kind, batch), lambda: self.trace(task, kind.forms, batch), arrays, targets)
 
-    def run(self, task: Task, examples: Examples[Column], rows: slice = slice(None)) -> dict[Any, np.ndarray]:
-        return self.run_arrays(task, self.kind_of(examples), [column.take(rows) for column in examples.flat])
+    def run(self, task: Task, examples: Examples[Column]) -> dict[Any, np.ndarray]:
+        return self._run_part(task, self.kind_of(examples), examples, slice(None))
 
-    def batches(self, rows: int, batch_size: int | None) -> Iterator[slice]:
-        size = batch_size or self.inference_batch
+    def _run_part(self, task: Task, kind: BatchKind, examples: Examples[Column], rows: slice) -> dict[Any, np.ndarray]:
+        return self.run_arrays(task, kind, [column.take(rows) for column in examples.flat])
+
+    def batches(self, rows: int, size: int) -> Iterator[slice]:
         return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
     def run_by_rows(self, task: Task, examples: Examples[Column], batch_size: int | None) -> dict[int, np.ndarray]:
         """For a task whose results have a row for each of the batch's."""
-        rows = examples.rows
-        if rows <= (batch_size or self.inference_batch):
-            return self.run(task, examples)
+        rows, kind = examples.rows, self.kind_of(examples)
+        if rows <= (size := batch_size or kind.inference_batch):
+            return self._run_part(task, kind, examples, slice(None))
         whole: dict[int, np.ndarray] = {}
-        for part in self.batches(rows, batch_size):
-            for position, array in self.run(task, examples, part).items():
+        for part in self.batches(rows, size):
+            for position, array in self._run_part(task, kind, examples, part).items():
                 if position not in whole:
                     host_memory.require(rows * array[:1].nbytes, "The result")
                     whole[position] = np.empty((rows, *array.shape[1:]), array.dtype)
@@ -115,8 +124,9 @@ class Runtime:
         return whole
 
     def evaluate(self, examples: Examples[Column]) -> Statistics:
-        task, parts = self.task(tasks.evaluate), self.batches(examples.rows, None)
-        return joined([self.run(task, examples, part) | sized(part.stop - part.start) for part in parts])
+        task, kind = self.task(tasks.evaluate), self.kind_of(examples)
+        parts = self.batches(examples.rows, kind.inference_batch)
+        return joined([self._run_part(task, kind, examples, part) | sized(part.stop - part.start) for part in parts])
 
     def gradients(self, task: Task, examples: Examples[Column]) -> tuple[dict[Any, np.ndarray], dict[str, np.ndarray]]:
         """All the task's results, and the weights' gradients among them."""

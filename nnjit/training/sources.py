@@ -160,6 +160,7 @@ class Opener:
         return Rows(self._feed(self.checker.labelled(x, y, weights, prefix="validation ")), self.batch_size)
 
     def _feed(self, examples: Examples[Column]) -> Feed:
+        self.trainer.expect(examples)
         return self.stack.enter_context(feeding(self.trainer, examples))
 
 

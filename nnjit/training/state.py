@@ -17,6 +17,7 @@ from nnjit.compiler.passes.place import AutoDevices, Location
 from nnjit.compiler.store import STORE, host_bytes
 from nnjit.graph import Graph, Input, Ref, Value, constant, placeholder
 from nnjit.graph.node import detached
+from nnjit.graph.size import Sizes, bound
 from nnjit.graph.trace import tracing
 from nnjit.nn.modes import Mode
 from nnjit.nn.network import Network
@@ -74,7 +75,8 @@ class State:
         """Give each layer a device. The result says where each of the network's weights is best kept."""
         network, engine = self.network, self.engine
         values = (value for node in network.all_nodes() if not node.op.graphs for value in node.outputs)
-        computed = (value.spec.with_batch(1).nbytes for value in values if not isinstance(value.node.op, Ref))
+        sizes = {**network.example_sizes, "batch": 1}
+        computed = (bound(value.spec, sizes).nbytes for value in values if not isinstance(value.node.op, Ref))
         host_memory.require(max(computed), "For a single sample, this net's largest value")
         if isinstance(engine, NativeEngine) and engine.placer.has_choice(network.graph):
             engine.placer.kept = engine.placer.choose(self.forward_graph(USUAL_BATCH), self.objective is not None)
@@ -98,11 +100,12 @@ class State:
         node = self.placed.outputs[activation].node
         return self.entry if isinstance(node.op, Input) else node.device
 
-    def forward_graph(self, batch: int, every_layer: bool = False) -> Graph:
+    def forward_graph(self, batch: int, every_layer: bool = False, free: Sizes | None = None) -> Graph:
         """Inference on one batch, for placing and estimating. With `every_layer` it gives the layers' outputs too."""
         network = self.network
+        sizes = {**(free or network.example_sizes), "batch": batch}
         with tracing() as trace:
-            inputs, counter = [placeholder(x.spec.with_batch(batch)) for x in network.graph.inputs], Ref("", COUNTER)()
+            inputs, counter = [placeholder(bound(x.spec, sizes)) for x in network.graph.inputs], Ref("", COUNTER)()
             outputs = network.apply(inputs, Mode(key=counter, step=counter, frozen=network.weights))
         return Graph(inputs, outputs if every_layer else outputs[: network.output_count], trace.effects)
 

@@ -7,7 +7,7 @@ from nnjit.backends.registry import choose, needs_kernel
 from nnjit.errors import TraceError
 from nnjit.graph import Graph, Input, Node, Op, Ref, Value, placeholder, scope
 from nnjit.graph.closure import Closure
-from nnjit.graph.sources import BatchRange
+from nnjit.graph.sources import FromSize
 from nnjit.graph.trace import tracing
 from nnjit.ops.elementwise import IDENTITY, Map
 from nnjit.transforms.blocks import viewed
@@ -24,15 +24,14 @@ def decomposition(node: Node, device: str | None = None) -> Graph:
     """
     owner = f"the decomposition of {node}"
     with tracing(owner) as trace, scope(node.scope.layer, device or node.scope.device):
+        trace.floats = next((value.dtype for value in node.outputs if value.dtype.kind == "f"), trace.floats)
         inputs = [placeholder(value.spec) for value in node.inputs]
         returned = node.op.decompose(*inputs)
         outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
         given = [value.spec if isinstance(value, Value) else type(value).__name__ for value in outputs]
         if given != (expected := [value.spec for value in node.outputs]):
             raise TraceError(f"`decompose` of {node} gives {given}, but its `infer` gives {expected}.")
-    closure = Closure(
-        inputs, outputs, trace.effects, lambda each: each.trace is trace or isinstance(each.op, BatchRange)
-    )
+    closure = Closure(inputs, outputs, trace.effects, lambda each: each.trace is trace or isinstance(each.op, FromSize))
     if closure.effects or node.has_effect:
         raise TraceError(f"{node} or its decomposition has a side effect, which a gradient would repeat.")
     if closure.captured:

@@ -111,7 +111,7 @@ def test_a_layer_cannot_be_called_on_data():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"input_shape": (None, 4)}, "without the batch"),
+        ({"input_shape": (-1, 4)}, "without the batch"),
         ({"dtype": "float16"}, "'float32' or 'float64'"),
         ({"input_dtype": "text"}, "input_dtype"),
         ({"precision": "half"}, "precision"),

@@ -11,7 +11,7 @@ import nnjit as nj
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
 from nnjit.graph import BATCH, Commit, Constant, Input, Node, Op, Ref, Spec, constant, placeholder
-from nnjit.graph.sources import BatchRange
+from nnjit.graph.sources import FromSize
 from nnjit.native.grouping import may_mix_rows
 from nnjit.nn.modes import ModeDependent
 from nnjit.ops import conv, feed, index, jumps, norm, plumbing, pool, shape, sparse
@@ -28,7 +28,7 @@ from nnjit.transforms.decompose import has_decomposition
 from tests.checks import assert_function_matches_reference, assert_matches_reference, check_op, gradcheck
 
 WITHOUT_GRADIENT = {
-    "it has no inputs": (Input, Constant, Ref, BatchRange, jumps.Slot),
+    "it has no inputs": (Input, Constant, Ref, FromSize, jumps.Slot),
     "it changes state, or fetches the data": (Commit, feed.Record, feed.TakeBatch),
     "it is added after differentiation": (jumps.Jump, plumbing.Fused),
     "it becomes other ops before differentiation": (ModeDependent,),

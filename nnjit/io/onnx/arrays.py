@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nnjit.graph import Batched, Spec
-from nnjit.graph.sources import BatchRange
+from nnjit.graph import Size, Spec
+from nnjit.graph.sources import Arange, SizeOf
 from nnjit.io.onnx.builder import Builder, Tensor, where
 from nnjit.io.onnx.rules import rule
 from nnjit.ops import index, random, reduce, shape, slices
@@ -13,9 +13,14 @@ REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min
 BEFORE_THE_FIRST = np.iinfo(np.int64).min  # where a slice that runs backwards ends: -1 would mean the last
 
 
-@rule(BatchRange)
-def _(builder: Builder, op: BatchRange) -> Tensor:
-    return builder.add("Range", 0, builder.length(Batched(op.multiple)), 1)
+@rule(SizeOf)
+def _(builder: Builder, op: SizeOf) -> Tensor:
+    return builder.length(op.size)
+
+
+@rule(Arange)
+def _(builder: Builder, op: Arange) -> Tensor:
+    return builder.add("Range", 0, builder.length(op.size), 1)
 
 
 @rule(StopGradient)
@@ -51,8 +56,13 @@ def _(builder: Builder, op: reduce.Reduce, x: Tensor) -> Tensor:
 
 @rule(slices.Slice)
 def _(builder: Builder, op: slices.Slice, x: Tensor) -> Tensor:
-    start, step = (op.start, op.step) if op.count else (0, 1)
+    start, step = (op.start, op.step) if op.count != 0 else (0, 1)
     end = start + op.count * step
+    if isinstance(start, Size) or isinstance(end, Size):
+        if step < 0:  # whether it ends before the first place is not known
+            places = builder.add("Range", builder.length(start), builder.length(end), step)
+            return builder.add("Gather", x, places, axis=op.axis)
+        return builder.add("Slice", x, builder.lengths((start,)), builder.lengths((end,)), [op.axis], [step])
     return builder.add("Slice", x, [start], [BEFORE_THE_FIRST if end < 0 else end], [op.axis], [step])
 
 
@@ -69,7 +79,7 @@ def _(builder: Builder, op: index.Take, table: Tensor, indices: Tensor) -> Tenso
     def gathered(places: Tensor) -> Tensor:
         return builder.add("Gather", table, places, axis=op.axis)
 
-    if known is not None and not isinstance(length, Batched):
+    if known is not None and not isinstance(length, Size):
         least = -length if op.wraps else 0
         if ((least <= known) & (known < length)).all():
             return gathered(indices)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnjit.graph import Batched, Spec, current_scope
+from nnjit.graph import Size, Spec, current_scope
+from nnjit.graph.size import Atom, Length, Quotient, Symbol
 from nnjit.graph.spec import Shape
 
 # NumPy's functions, as which Python's operators arrive too, and the ONNX operators that do the same.
@@ -87,8 +90,10 @@ class Tensor(NDArrayOperatorsMixin):
             return source
         if len(shape) == 2 and source.shape[:1] == shape[:1]:
             reshaped = add("Flatten", source)
+        elif sum(isinstance(length, Size) for length in shape) > 1:
+            reshaped = add("Reshape", source, self.builder.lengths(shape), allowzero=1)
         else:
-            lengths = [-1 if isinstance(length, Batched) else length for length in shape]
+            lengths = [-1 if isinstance(length, Size) else length for length in shape]
             reshaped = add("Reshape", source, lengths, allowzero=int(0 in shape))
         reshaped.source = source
         return reshaped.with_shape(shape)
@@ -139,11 +144,9 @@ class Body:
 class Builder:
     """Collects the steps of an ONNX graph. Each is named after the layer in scope, and dropped if nothing reads it."""
 
-    batch: Tensor
-    """The batch size, as a vector of one element."""
-
     def __init__(self) -> None:
         self.inputs: set[Tensor] = set()  # the model's
+        self.symbols: dict[str, Tensor] = {}  # each as a vector of one element
         self._steps: list[OnnxNode] = []
 
     def add(self, op_type: str, *operands: Any, dtype: DTypeLike | None = None, **attributes: Any) -> Tensor:
@@ -174,19 +177,33 @@ class Builder:
 
     def lengths(self, shape: Shape) -> Tensor:
         """A shape as a vector."""
-        if not any(isinstance(length, Batched) for length in shape):
+        if not any(isinstance(length, Size) for length in shape):
             return self.constant(shape, np.int64)
-        parts = [self._batches(length) if isinstance(length, Batched) else [length] for length in shape]
-        return self.add("Concat", *parts, axis=0) if len(parts) > 1 else self._batches(shape[0])
+        parts = list(map(self._vector, shape))
+        return self.add("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
-    def _batches(self, length: Batched) -> Tensor:
-        return self.batch if length.multiple == 1 else self.batch * length.multiple
-
-    def length(self, length: int | Batched) -> Tensor:
+    def length(self, length: Length) -> Tensor:
         """A length as a scalar."""
-        if isinstance(length, Batched):
-            return self.add("Squeeze", self._batches(length), [0])
+        if isinstance(length, Size):
+            return self.add("Squeeze", self._vector(length), [0])
         return self.constant(length, np.int64)
+
+    def _vector(self, length: Length) -> Tensor:
+        if not isinstance(length, Size):
+            return self.constant([length], np.int64)
+        products = []
+        for monomial, coefficient in length.terms:
+            factors = [*map(self._atom, monomial), *[self._vector(coefficient)] * (coefficient != 1 or not monomial)]
+            products.append(functools.reduce(operator.mul, factors))
+        return functools.reduce(operator.add, products)
+
+    def _atom(self, atom: Atom) -> Tensor:
+        if isinstance(atom, Symbol):
+            return self.symbols[atom.name]
+        if isinstance(atom, Quotient):  # Div rounds toward zero, but Mod has the divisor's sign
+            numerator, denominator = map(self._vector, atom.operands)
+            return (numerator - self.add("Mod", numerator, denominator)) / denominator
+        return self.add("Max", self._vector(atom.operand), 0)
 
     def body(self, specs: Iterable[Spec], compute: Callable[..., Sequence[Tensor]]) -> Body:
         """The graph that takes inputs of `specs`, and gives what `compute` makes of them, with their shapes noted."""

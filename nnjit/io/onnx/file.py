@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from nnjit.backends import host_memory
-from nnjit.graph import Batched
+from nnjit.graph import Size
 from nnjit.io.onnx.builder import Body, OnnxNode, Tensor
 from nnjit.support.files import write_atomically
 
@@ -123,7 +123,7 @@ def _node(step: OnnxNode, names: Names) -> onnx.NodeProto:
 
 
 def _dimensions(tensor: Tensor) -> list[int | str]:
-    return [repr(length) if isinstance(length, Batched) else int(length) for length in tensor.shape]
+    return [repr(length) if isinstance(length, Size) else int(length) for length in tensor.shape]
 
 
 def _element_type(dtype: np.dtype) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.graph import Size
 from nnjit.io.onnx.builder import Builder, Tensor, where
 from nnjit.io.onnx.rules import rule
 from nnjit.ops import conv, dense, matrix_product, norm, pool, sparse
@@ -35,7 +36,7 @@ def _(
     return builder.add("Squeeze", builder.add("Unsqueeze", factors, [-2]) @ columns, [-2]) + start
 
 
-def _slid(op_type: str, window: Window, x: Tensor, *weights: Tensor, **attributes: Any) -> Tensor:
+def _slid(op_type: str, window: Window, x: Tensor, *weights: Tensor, fill: float = 0, **attributes: Any) -> Tensor:
     """nnjit holds sequences as images of one row. ONNX has operators for them as they are."""
     is_sequence = window.padded[0] == 1 and x.source.shape == (*x.shape[:2], x.shape[3])
     first = int(is_sequence)
@@ -43,6 +44,9 @@ def _slid(op_type: str, window: Window, x: Tensor, *weights: Tensor, **attribute
     if window.dilation != (1, 1):
         attributes["dilations"] = window.dilation[first:]
     pads = *window.before[first:], *window.after[first:]
+    if any(isinstance(pad, Size) for pad in pads):  # "same" with a stride, on a free axis
+        borders = x.builder.lengths((0, 0, *window.before[first:], 0, 0, *window.after[first:]))
+        inputs[0], pads = x.builder.add("Pad", inputs[0], borders, fill), (0,) * len(pads)
     y = x.builder.add(
         op_type, *inputs, kernel_shape=window.size[first:], strides=window.stride[first:], pads=pads, **attributes
     )
@@ -57,7 +61,7 @@ def _(builder: Builder, op: conv.Conv2d, *inputs: Tensor) -> Tensor:
 
 @rule(pool.MaxPool2d)
 def _(builder: Builder, op: pool.MaxPool2d, x: Tensor) -> Tensor:
-    return _slid("MaxPool", op.window, x)
+    return _slid("MaxPool", op.window, x, fill=-np.inf)
 
 
 @rule(pool.AvgPool2d)

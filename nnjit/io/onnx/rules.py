@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnjit.graph import Batched, Constant, Graph, Input, Node, Op, Ref, Value, scope
+from nnjit.graph import Constant, Graph, Input, Node, Op, Ref, Size, Value, scope
 from nnjit.io.onnx.builder import Body, Builder, Tensor
 from nnjit.ops import conv, dense, host, index, pool, slices, sparse
 from nnjit.ops.control import Cond, Loop
@@ -81,13 +81,17 @@ def _objection(node: Node, graph: Graph) -> str | None:
 
 
 def model_body(graph: Graph, weights: Mapping[str, np.ndarray]) -> Body:
-    """`graph`, which has no obstacles, in ONNX. If it has a free batch size, its first input has that many rows."""
+    """`graph`, which has no obstacles, in ONNX. Each symbol is the length of the first axis that has it."""
     builder = Builder()
 
     def compute(*inputs: Tensor) -> list[Tensor]:
         builder.inputs.update(inputs)
-        if inputs[0].shape[:1] == (Batched(),):
-            builder.batch = builder.add("Shape", inputs[0], dtype=np.int64, end=1)
+        for tensor in inputs[::-1]:
+            for axis, length in enumerate(tensor.shape):
+                if isinstance(length, Size):
+                    builder.symbols[repr(length)] = builder.add(
+                        "Shape", tensor, dtype=np.int64, start=axis, end=axis + 1
+                    )
         return translated(builder, graph, inputs, weights)
 
     return builder.body((value.spec for value in graph.inputs), compute)

@@ -7,7 +7,9 @@ imported or set into generated code: a formula is rebuilt from primitives, and i
 import dataclasses
 import functools
 import inspect
+import math
 import operator
+import re
 import reprlib
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -17,9 +19,11 @@ import numpy as np
 
 from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, DeviceError, FormatError
-from nnjit.graph import Batched, Graph, Input, Node, Op, Scope, Spec, Value
+from nnjit.graph import Graph, Input, Node, Op, Scope, Size, Spec, Value
+from nnjit.graph.size import MOST_ATOMS, Length, is_symbol, least, positive_part, symbol, symbols_in
 from nnjit.io.saving import limits
 from nnjit.io.saving.kinds import KINDS, saved_name
+from nnjit.io.saving.superseded import BatchMultiple
 from nnjit.nn import losses
 from nnjit.nn.metrics import Metric
 from nnjit.nn.network import LayerUse, Network
@@ -33,7 +37,7 @@ from nnjit.scalar.expression import constant
 from nnjit.scalar.formula import argument
 from nnjit.support.options import function_name
 
-TRUSTING = (Op, Window, Batched, Signature, Network, LayerUse, Objective, Head, losses.Loss, Metric, Traced)
+TRUSTING = (Op, Window, BatchMultiple, Signature, Network, LayerUse, Objective, Head, losses.Loss, Metric, Traced)
 """The classes that take the types of their settings on trust."""
 
 
@@ -76,6 +80,8 @@ class Decoder:
                 return self.arrays[data["name"]]
             case "spec":
                 return Spec(map(_length, self(data["shape"])), _checked(self(data["dtype"]), np.dtype))
+            case "size":
+                return self._size(data["terms"])
             case "formula":
                 return self._formula(data)
             case "graph":
@@ -103,6 +109,8 @@ class Decoder:
             fields |= {"function": self.functions.get(fields["name"]), "traces": list(fields["traces"])}
             if any((len(graph.inputs), len(graph.outputs)) != (2, 1) for graph in fields["traces"]):
                 raise FormatError("a loss does not map a prediction and a target to one value")
+            if any(map(has_unknown_sizes, fields["traces"])):
+                raise FormatError("a loss has a size that no input gives")
         if saved_name(cls) and issubclass(cls, TRUSTING):
             if (
                 _field_types(cls).get("function") is not Graph
@@ -114,9 +122,23 @@ class Decoder:
                     f"`functions` has {fields['function']!r}; pass what `nj.lift` or `nj.foreign` made of it."
                 )
             check_fields(cls, fields)
-        if cls is Batched and fields.get("multiple", 1) < 0:
-            raise FormatError("it has a length that is a negative multiple of the batch size")
-        return cls(**fields)
+        instance = cls(**fields)
+        return instance.successor() if isinstance(instance, BatchMultiple) else instance
+
+    def _size(self, terms: list[list[Any]]) -> Length:
+        """It is rebuilt by arithmetic, which gives the canonical form and refuses one that grows too large."""
+        limits.require_within(MOST_ATOMS, sum(max(len(term) - 1, 1) for term in terms) - 1, "symbols in a size")
+        return sum(math.prod(map(self._atom, atoms), start=_checked(factor, int)) for factor, *atoms in terms)
+
+    def _atom(self, data: Any) -> Length:
+        match data:
+            case str() if re.fullmatch("batch|n[0-9]{1,6}", data):
+                return symbol(data)
+            case ["//", numerator, denominator]:
+                return _checked(self(numerator), Length) // _checked(self(denominator), Length)
+            case ["max0", operand]:
+                return positive_part(_checked(self(operand), Length))
+        raise FormatError(f"it has {reprlib.repr(data)} where a part of a size belongs")
 
     def _formula(self, data: dict[str, Any]) -> Formula:
         arity, terms = _checked(data["arity"], int), list[Scalar]()
@@ -148,6 +170,13 @@ class Decoder:
         return Graph(inputs, outputs, (value.node for value in effects))
 
 
+def has_unknown_sizes(graph: Graph) -> bool:
+    """Whether its inputs leave any symbol unbound, or have a length that is neither a number nor a symbol."""
+    lengths = [length for value in graph.inputs for length in value.shape if isinstance(length, Size)]
+    used = set().union(*(symbols_in(node.op) for node in graph.all_nodes()))
+    return not (all(map(is_symbol, lengths)) and used <= set(map(repr, lengths)))
+
+
 _field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
@@ -164,7 +193,9 @@ def _device(name: Any) -> str | None:
 
 
 def _length(length: Any) -> Any:
-    return length if isinstance(length, Batched) else range(2**63 - 1).index(operator.index(length))
+    if isinstance(length, Size) and least(-length) > 0:
+        raise FormatError(f"it has the length {length}, which is negative")
+    return length if isinstance(length, Size) else range(2**63 - 1).index(operator.index(length))
 
 
 def _checked(value: Any, expected: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import FormatError
-from nnjit.graph import Graph, Spec
+from nnjit.graph import Graph, Size, Spec
+from nnjit.graph.size import Atom, Quotient, Symbol
 from nnjit.io.saving.kinds import saved_name
 from nnjit.nn import losses
 from nnjit.scalar import Formula
@@ -41,11 +42,22 @@ class Encoder:
                 return {"type": "array", "name": name}
             case Spec():
                 return {"type": "spec", "shape": self(thing.shape), "dtype": self(thing.dtype)}
+            case Size():
+                terms = [[coefficient, *map(self._atom, monomial)] for monomial, coefficient in thing.terms]
+                return {"type": "size", "terms": terms}
             case Formula():
                 return self._formula(thing)
             case Graph():
                 return self._graph(thing)
         return self._object(thing)
+
+    def _atom(self, atom: Atom) -> Any:
+        """A symbol is its name. Any other atom is its operator, and then its operands."""
+        return (
+            atom.name
+            if isinstance(atom, Symbol)
+            else ["//" if isinstance(atom, Quotient) else "max0", *self(atom.operands)]
+        )
 
     def _object(self, thing: Any) -> dict[str, Any]:
         if isinstance(thing, type) or not dataclasses.is_dataclass(thing):

@@ -6,13 +6,14 @@ one, raise `file.FORMAT` and migrate.
 
 from collections import ChainMap
 
-from nnjit.graph import Batched
 from nnjit.graph.op import SAVED_OPS
+from nnjit.io.saving import superseded
 from nnjit.nn import losses, metrics, network, objective, optim, schedules
 from nnjit.ops import host, window
 
 _NOT_OPS: dict[str, type] = {
-    "batched": Batched,
+    "batched": superseded.BatchMultiple,
+    "op.batch_range": superseded.BatchRange,
     "window": window.Window,
     "signature": host.Signature,
     "network": network.Network,
@@ -32,6 +33,7 @@ _NOT_OPS: dict[str, type] = {
     "metric.mae": metrics.MAE,
     "metric.mse": metrics.MSE,
     "metric.r2": metrics.R2,
+    "metric.pooled_r2": metrics.PooledR2,
     "metric.of_arrays": metrics.OfArrays,
     "optimizer.sgd": optim.SGD,
     "optimizer.adagrad": optim.Adagrad,

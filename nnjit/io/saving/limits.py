@@ -7,13 +7,14 @@ from typing import Any
 
 from nnjit.errors import FormatError
 from nnjit.graph import Node
+from nnjit.graph.size import bound, symbols_in
 
 HEADER_BYTES = 2**25
 NODES = 100_000
 NESTING = 200  # of JSON; a branch or a loop takes five levels
 FORMULA_TERMS = 10_000
 AXES = 32
-ELEMENTS = 2**40  # of one array, for one sample
+ELEMENTS = 2**40  # of one array, for one sample and with a length of 1 on each free axis
 THREADS = 4096
 
 
@@ -40,7 +41,8 @@ def check_description(description: str) -> None:
 def check_arrays(nodes: Iterable[Node]) -> None:
     for spec in (value.spec for node in nodes if not node.op.graphs for value in node.outputs):
         require_within(AXES, spec.ndim, "axes in an array")
-        require_within(ELEMENTS, math.prod(max(n, 1) for n in spec.with_batch(1).shape), "elements in an array")
+        shortest = bound(spec.shape, dict.fromkeys(symbols_in(spec.shape), 1))
+        require_within(ELEMENTS, math.prod(max(n, 1) for n in shortest), "elements in an array")
 
 
 def _objects(parts: Any) -> Iterator[dict[str, Any]]:

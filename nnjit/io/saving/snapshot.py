@@ -12,9 +12,10 @@ import numpy as np
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import DeviceError, FormatError, NnjitError
 from nnjit.graph import BATCH, Ref, Spec, Value
-from nnjit.io.saving.decode import Decoder, MissingFunction, check_fields
+from nnjit.graph.size import has_batch, is_free
+from nnjit.io.saving.decode import Decoder, MissingFunction, check_fields, has_unknown_sizes
 from nnjit.io.saving.encode import Encoder
-from nnjit.nn.network import Network, row_of
+from nnjit.nn.network import Network
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer
 
@@ -47,10 +48,9 @@ def _slot_name(weight: str, slot: str) -> str:
 
 
 def pack(snapshot: Snapshot) -> Packed:
-    for head, output in zip(
-        snapshot.objective.heads if snapshot.objective else (), snapshot.network.outputs, strict=False
-    ):
-        head.loss._usual_target(row_of(output))  # traces a user's function that has not been used yet
+    heads, network = snapshot.objective.heads if snapshot.objective else (), snapshot.network
+    for head, output in zip(heads, network.output_rows(network.example_sizes), strict=False):
+        head.loss._usual_target(output)  # traces a user's function that has not been used yet
     encode = Encoder()
     parts = snapshot._asdict() | {"weights": list(snapshot.weights), "slots": list(snapshot.slots)}
     description = json.dumps(
@@ -97,10 +97,13 @@ def _net_faults(network: Network) -> dict[str, bool]:
     training = network.training_graph or graph
     in_training = [node.op for node in training.all_nodes() if isinstance(node.op, Ref)]
     specs = {(name, variable.spec) for name, variable in weights.items()}
+    free = [length for value in graph.inputs for length in value.shape if is_free(length)]
     positions = [network.output_count - 1, *(position for use in network.uses for position in use.outputs)]
     return {
         "it lacks an input or an output": not graph.inputs or not all(0 <= n < len(graph.outputs) for n in positions),
         "an input or an output has no row for each sample": not all(map(_has_rows, graph.inputs + network.outputs)),
+        "it has a size that no input gives": any(map(has_unknown_sizes, network.graphs)),
+        "two free axes have one name": len(set(free)) < len(free),
         "it has several inputs or outputs, but no list of them": (len(graph.inputs) > 1 and not network.lists_inputs)
         or (network.output_count > 1 and not network.lists_outputs),
         "two weights have one name": len(variables) != len(weights),
@@ -118,7 +121,7 @@ def _specs(values: Sequence[Value]) -> list[Spec]:
 
 
 def _has_rows(value: Value) -> bool:
-    return value.shape[:1] == (BATCH,) and all(isinstance(length, int) for length in value.shape[1:])
+    return value.shape[:1] == (BATCH,) and not any(map(has_batch, value.shape[1:]))
 
 
 def _state_faults(snapshot: Snapshot) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from nnjit.errors import DataError
 from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike, Normal, as_initializer, by_fan_in
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
+from nnjit.nn.tracer import fixed_length
 from nnjit.support.options import flag, whole_length
 
 
@@ -25,6 +26,7 @@ class Affine(Layer):
                 as_initializer(init)
 
     def _weights(self, *shape: int) -> list[Value]:
+        shape = tuple(fixed_length("weight", length) for length in shape)
         default = by_fan_in(math.prod(shape[1:]))
         weight = self.parameter("weight", shape, default if self.weight_init is None else self.weight_init)
         if not self.bias:

@@ -11,6 +11,7 @@ from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine
+from nnjit.nn.tracer import fixed_length
 from nnjit.ops.window import PairLike, padding_setting
 from nnjit.support.options import whole_length
 
@@ -55,7 +56,7 @@ class Convolution(Affine):
     def forward(self, x: Value) -> Value:
         require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
         require_float_input(x)
-        if x.shape[1] % self.groups:
+        if fixed_length("weight", x.shape[1]) % self.groups:
             raise ShapeError(f"groups={self.groups} must divide the {x.shape[1]} channels of the input {x.shape}.")
         size = _per_axis("kernel_size", self.kernel_size, self.axes)
         weights = self._weights(self.out_channels, x.shape[1] // self.groups, *size)

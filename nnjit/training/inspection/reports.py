@@ -15,6 +15,7 @@ from nnjit.data.examples import Examples
 from nnjit.display.figures import needs_matplotlib
 from nnjit.display.tables import Notes, Report, Table, in_bytes
 from nnjit.graph import Graph, Ref
+from nnjit.graph.size import Sizes, bound
 from nnjit.nn.losses import Loss
 from nnjit.nn.network import row_of
 from nnjit.nn.optim import Optimizer
@@ -77,12 +78,12 @@ def drawing(state: State) -> Any:
     return painted(diagram_of(state))
 
 
-def usual_step(runtime: Runtime) -> tuple[Task, Examples[Form]]:
+def usual_step(runtime: Runtime, sizes: Sizes) -> tuple[Task, Examples[Form]]:
     """A training step with the usual kind of targets, or inference if there can be none."""
     network, objective, updater = runtime.state.network, runtime.state.objective, runtime.state.updater
-    inputs, heads = tuple(map(row_of, network.graph.inputs)), objective.heads if objective else ()
+    inputs, heads = bound(tuple(map(row_of, network.graph.inputs)), sizes), objective.heads if objective else ()
     targets = tuple(
-        head.loss._usual_target(row_of(output)) for head, output in zip(heads, network.outputs, strict=False)
+        head.loss._usual_target(output) for head, output in zip(heads, network.output_rows(sizes), strict=False)
     )
     task, rows = runtime.inference, Examples(inputs)
     if objective and updater.trainable and all(targets):
@@ -91,11 +92,14 @@ def usual_step(runtime: Runtime) -> tuple[Task, Examples[Form]]:
     return task, rows.map(lambda row: Form(row, row, None))
 
 
-def explain(runtime: Runtime, batch_size: int) -> Report:
-    task, forms = usual_step(runtime)
+def explain(runtime: Runtime, batch_size: int, sizes: Sizes) -> Report:
+    task, forms = usual_step(runtime, sizes)
     what = f"{'A training step' if task.function is train else 'Inference'} for a batch of {batch_size}"
+    what += "".join(f", {name} = {length}" for name, length in sizes.items())
     state, graph = runtime.state, runtime.trace(task, forms, batch_size).graph
-    return explain_graph(state.engine, graph, what, state.forward_graph(batch_size), state.objective is not None)
+    return explain_graph(
+        state.engine, graph, what, state.forward_graph(batch_size, free=sizes), state.objective is not None
+    )
 
 
 def explain_graph(

@@ -80,6 +80,7 @@ class Walker:
     def __init__(self, state: State) -> None:
         network = state.network
         self.diagram, self._engine = Diagram(), state.engine
+        self._sizes = {**network.example_sizes, "batch": 2}
         self._bands: tuple[Band, ...] = ()
         self._layers, self._counts = _whole_layers(network.uses, network.graph), Counter[str]()
         self._ends = defaultdict[str, set[Node]](set)  # the last node of each use of a layer
@@ -181,7 +182,7 @@ class Walker:
                 outputs: Sequence[Value] = Node(Transpose(tuple(range(inputs[0].ndim))), inputs, node.scope).outputs
             else:
                 outputs = remade(node, inputs, lambda *_: None, node.scope)
-        return self._engine.place(Graph(inputs, outputs).with_batch(2)).outputs[0].node.device
+        return self._engine.place(Graph(inputs, outputs).at(self._sizes)).outputs[0].node.device
 
 
 def _whole_layers(uses: Sequence[LayerUse], graph: Graph) -> dict[str, str]:
