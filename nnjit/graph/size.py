@@ -357,6 +357,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {  # by NumPy's names. None leaves 
     "add": lambda a, b: polynomial((*_terms(a), *_terms(b))),
     "subtract": lambda a, b: polynomial((*_terms(a), *((monomial, -c) for monomial, c in _terms(b)))),
     "multiply": _product,
+    "positive": lambda a: a,
     "negative": lambda a: _product(a, -1),
     "floor_divide": quotient,
     "remainder": lambda a, b: a - b * (a // b),

@@ -6,11 +6,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Constant, Graph, Node, Size
+from nnjit.graph import Constant, Graph, Node, Size, Value
 from nnjit.graph.conditions import Condition, assumptions, at_least
-from nnjit.graph.size import Sizes, bound, is_free, symbol, symbols_in
+from nnjit.graph.size import Length, Sizes, bound, is_free, symbol, symbols_in
+from nnjit.graph.sources import Arange
 from nnjit.graph.spec import Shape
+from nnjit.ops.creation import FIRST
+from nnjit.ops.elementwise import Map
 from nnjit.ops.index import Lookup
+from nnjit.ops.reduce import Broadcast
 
 USUAL_LENGTH = 32
 LENGTHS = (*(USUAL_LENGTH << doublings for doublings in range(1, 12)), *range(1, 2049))  # to try, in this order
@@ -102,6 +106,15 @@ def _assumed_by(node: Node) -> list[Condition]:
         node.op.infer(*(value.spec for value in node.inputs))
         if isinstance(node.op, Lookup):
             indices, _, length = node.op.index_range(node)
-            if is_free(length) and isinstance(known := indices.node.op, Constant) and known.array.size:
-                at_least(length, max(int(known.array.max()) + 1, -int(known.array.min())))
+            at_least(length, _reach(indices))
     return [condition for condition in noted if is_free(condition.left) or is_free(condition.right)]
+
+
+def _reach(indices: Value) -> Length:
+    """The length that constant indices or those of an `arange` need, since a kernel would only give NaN. Else 0."""
+    op = indices.node.op
+    if op.is_view or isinstance(op, Broadcast) or (isinstance(op, Map) and op.formula == FIRST):
+        return _reach(indices.node.inputs[0])
+    if isinstance(op, Constant) and op.array.size:
+        return max(int(op.array.max()) + 1, -int(op.array.min()))
+    return op.size if isinstance(op, Arange) else 0

@@ -16,7 +16,8 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Graph, Op, Spec, Value
-from nnjit.graph.conditions import same_shape
+from nnjit.graph.conditions import at_least, same_shape
+from nnjit.graph.size import Length
 from nnjit.graph.trace import tracing
 from nnjit.ops.jumps import Slot
 
@@ -144,7 +145,7 @@ class Loop(Control, saved_as="op.loop"):
     test: Graph | None
     states: int
     sequences: int
-    rows: int | None  # of the stacks, if there is no sequence to say. With neither there are no stacks.
+    rows: Length | None  # of the stacks, if there is no sequence to say. With neither there are no stacks.
     reverse: bool = False
 
     @property
@@ -202,7 +203,8 @@ class Loop(Control, saved_as="op.loop"):
 
     def infer(self, *inputs: Spec) -> list[Spec]:
         limit, state, sequences, _ = self.split(inputs)
-        if min(self.states, self.sequences, self.rows or 0) < 0 or len(inputs) <= self.states + self.sequences:
+        are_counts = all(at_least(count, 0) for count in (self.states, self.sequences, self.rows) if count is not None)
+        if not are_counts or len(inputs) <= self.states + self.sequences:
             raise ShapeError(f"{list(inputs)} cannot be {self.states} states and {self.sequences} sequences")
         self._check_inputs(inputs)
         if limit != COUNT or not all(old.spec.agrees_with(new.spec) for old, new in self.transitions):

@@ -66,13 +66,15 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         return function(lambda: while_loop(test, body, state, max_steps))()
     require_callable(test, "`test` of `while_loop`")
     require_callable(body, "`body` of `while_loop`")
-    rows = None if max_steps is None else min(whole_number("max_steps", max_steps, least=0), NO_LIMIT)
+    rows = max_steps
+    if not (max_steps is None or isinstance(max_steps, Size)):
+        rows = min(whole_number("max_steps", max_steps, least=0), NO_LIMIT)
     first = as_values(leaves, structure.paths("state"))
     first, traced, _ = _traced_body("while_loop", lambda state, _: (body(state), None), state, first, [])
     with region("the test of `while_loop`", is_conditional=True, is_read_only=True) as trace:
         trace.iteration, *values = parameters = [placeholder(value.spec) for value in traced.parameters]
         going_on = _truth(test(structure.filled(values)), "The result of `test` in `while_loop`")
-    limit = constant(NO_LIMIT if rows is None else rows)
+    limit = length_value(NO_LIMIT if rows is None else rows)
     return structure.filled(add_loop(limit, first, [], traced, Region(trace, parameters, [going_on]), rows)[1:])
 
 

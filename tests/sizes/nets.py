@@ -57,10 +57,14 @@ OF_SEQUENCES = {
     "mean": lambda x: x.mean(1) + x.var(1) + x.max(1),
     "shifts": lambda x: ops.concatenate([x[:, :1], x[:, 1:] - x[:, :-1]], 1) * x[:, ::-1],
     "picks": lambda x: x[:, -1] * x[:, 0] + x[:, x.shape[1] // 2] + x[:, -3:].sum(1) + x[:, 1::2].sum(1),
+    "backwards": lambda x: ops.concatenate([x[:, -3::-2], x[:, :1:-1], x[:, x.shape[1] - 3 :]], 1),
     "fractions": lambda x: x / x.shape[1] ** 0.5 + 1 / x.shape[1] - x * x.size,
     "attention": attention,
     "scan": recurrent,
     "cond": lambda x: nj.cond(x.shape[1] > 2, lambda: x[:, 1:].sum(1), lambda: x.sum(1) * x.shape[1]),
+    "while": lambda x: nj.while_loop(
+        lambda s: s[0] < 5, lambda s: (s[0] + 1, s[1] + x[:, s[0]]), (0, x[:, 0]), max_steps=x.shape[1]
+    )[1],
     "diagonal": diagonal,
     "heads": heads,
     "flatten": lambda x: ops.layer_norm(ops.flatten(x)),

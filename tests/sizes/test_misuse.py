@@ -83,6 +83,14 @@ def test_an_index_past_a_free_axis(net):
         model.predict(floats(2, 4, 3))
 
 
+def test_more_positions_than_an_embedding_has():
+    table = floats(6, 3)
+    model = built(lambda x: x + nj.ops.embedding(nj.ops.broadcast_to(nj.ops.arange(x.shape[1]), x.shape[:2]), table))
+    model.predict(floats(2, 6, 3))
+    with pytest.raises(nj.ShapeError, match="needs 6 >= n1"):
+        model.predict(floats(2, 7, 3))
+
+
 def test_indices_into_a_free_axis_are_checked_at_each_length():
     model = built(lambda x, at: nj.ops.take(x.sum(0), at, 0), [(None, 3), ()], input_dtype=[None, "int64"])
     for _ in range(2):  # by the full check, and then by the quick one

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnjit.graph import Size, Spec
+from nnjit.graph.size import positive_part
 from nnjit.graph.sources import Arange, SizeOf
 from nnjit.io.onnx.builder import Builder, Tensor, where
 from nnjit.io.onnx.rules import rule
@@ -57,13 +58,12 @@ def _(builder: Builder, op: reduce.Reduce, x: Tensor) -> Tensor:
 @rule(slices.Slice)
 def _(builder: Builder, op: slices.Slice, x: Tensor) -> Tensor:
     start, step = (op.start, op.step) if op.count != 0 else (0, 1)
+    start = positive_part(start)  # a symbolic one is negative where the slice is empty
     end = start + op.count * step
-    if isinstance(start, Size) or isinstance(end, Size):
-        if step < 0:  # whether it ends before the first place is not known
-            places = builder.add("Range", builder.length(start), builder.length(end), step)
-            return builder.add("Gather", x, places, axis=op.axis)
-        return builder.add("Slice", x, builder.lengths((start,)), builder.lengths((end,)), [op.axis], [step])
-    return builder.add("Slice", x, [start], [BEFORE_THE_FIRST if end < 0 else end], [op.axis], [step])
+    ends = builder.lengths((BEFORE_THE_FIRST if isinstance(end, int) and end < 0 else end,))
+    if step < 0 and isinstance(end, Size):
+        ends = where(ends < 0, BEFORE_THE_FIRST, ends)
+    return builder.add("Slice", x, builder.lengths((start,)), ends, [op.axis], [step])
 
 
 @rule(slices.Concatenate)
