@@ -9,6 +9,7 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Settings
+from nnjit.backends.layouts import natural
 from nnjit.backends.registry import needs_kernel
 from nnjit.compiler import new_engine
 from nnjit.compiler.engine import NativeEngine
@@ -83,9 +84,13 @@ class State:
         self.entry = next((node.device for node in self.placed.nodes if needs_kernel(node)), self.home)
         if isinstance(engine, NativeEngine) and (kept := engine.placer.kept):
             engine.placer.kept = kept._replace(layers={**self._followers(kept), **kept.layers})
-        weights = set(network.weights.values())
-        reads = (node for node in self.placed.nodes if isinstance(node.op, Ref) and node.op in weights)
-        return {node.op: engine.best_location(node.output, self.placed) for node in reads}  # type: ignore[misc]
+        reads = {node.op: node.output for node in self.placed.nodes if isinstance(node.op, Ref)}
+        return {  # a gradient may have no use for a weight of its function
+            ref: engine.best_location(reads[ref], self.placed)
+            if ref in reads
+            else Location(self.home, natural(ref.spec.ndim))
+            for ref in network.weights.values()
+        }
 
     def _followers(self, chosen: AutoDevices) -> dict[str, str]:
         """Devices for what inference leaves out. A loss goes with its output, and dropout with its input or loop."""

@@ -9,6 +9,7 @@ import numpy as np
 
 import nnjit as nj
 from nnjit.backends.cache import statistics
+from nnjit.compiler.store import STORE
 from tests.gpu_rig import run_python
 from tests.nets import blobs, floats, mlp
 

@@ -7,6 +7,7 @@ has memory of its own and is not read again. Any other is copied first.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 from nnjit.graph import Commit, Graph, Node, Ref, Scope, Value, scope
@@ -30,8 +31,8 @@ def with_copies(graph: Graph, writable: Container[Value] = ()) -> Graph:
     copied = {}
     for node, positions in overwriting.items():
         memories = [_memory(viewed(value)) for value in node.inputs]
-        repeated = {x for x in memories if memories.count(x) > 1} if len(set(memories)) < len(memories) else ()
-        copied[node] = {n for n in positions.values() if memories[n] in repeated or not is_spare(node, n)}
+        uses = Counter(memories)
+        copied[node] = {n for n in positions.values() if uses[memories[n]] > 1 or not is_spare(node, n)}
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if not copied.get(node):
