@@ -71,7 +71,7 @@ def miniature(cache, monkeypatch):
     """Makes `mnist()` load the miniature from the given places."""
 
     def install(*mirrors, system_folder=None):
-        monkeypatch.setattr(published, "MNIST", published.Source("mnist", FILES, mirrors, system_folder))
+        monkeypatch.setattr(published, "MNIST", published.Publication("mnist", FILES, mirrors, system_folder))
 
     install()
     return install

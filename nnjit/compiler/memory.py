@@ -91,7 +91,7 @@ def _reserve_vector(
 def _owners(graph: Graph) -> dict[Value, Value]:
     owners: dict[Value, Value] = {}
     for node in graph.nodes:
-        shared = {0: 0} if node.op.is_view else node.op.overwrites(len(node.inputs))
-        for position, value in enumerate(node.outputs):
-            owners[value] = owners[node.inputs[shared[position]]] if position in shared else value
+        shared = {node.output: node.inputs[0]} if node.op.is_view else node.overwritten
+        for value in node.outputs:
+            owners[value] = owners[shared[value]] if value in shared else value
     return owners

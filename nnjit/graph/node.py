@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -82,9 +83,14 @@ class Node:
         assert self.scope.device is not None, "the graph has not been placed"
         return self.scope.device
 
+    @cached_property
+    def overwritten(self) -> dict[Value, Value]:
+        """For each output that is computed in place, the input whose memory it takes over."""
+        return {self.outputs[new]: self.inputs[old] for new, old in self.op.overwrites(len(self.inputs)).items()}
+
     @property
     def has_effect(self) -> bool:
-        return self.op.impure or bool(self.op.overwrites(len(self.inputs)))
+        return self.op.impure or bool(self.overwritten)
 
     def __repr__(self) -> str:
         return f"{self.op.name} in layer '{self.scope.layer}'" if self.scope.layer else self.op.name

@@ -33,9 +33,8 @@ def viewed(value: Value) -> Value:
 
 def overwritten(value: Value) -> Value:
     """The value whose memory this one took over, through any number of updates in place, or else itself."""
-    while positions := value.node.op.overwrites(len(value.node.inputs)):
-        place = next(place for place, output in enumerate(value.node.outputs) if output is value)
-        value = value.node.inputs[positions[place]]
+    while value in value.node.overwritten:
+        value = value.node.overwritten[value]
     return value
 
 
@@ -64,7 +63,7 @@ def hoisted_order(graph: Graph) -> list[Node]:
     for first, last in loops(graph):
         start, stop = order.index(first), order.index(last)
         inside = order[start:stop]
-        changing = {node.inputs[n] for node in inside for n in node.op.overwrites(len(node.inputs)).values()}
+        changing = {value for node in inside for value in node.overwritten.values()}
         ahead: list[Node] = []
         staying: list[Node] = []
         for node in inside:

@@ -222,10 +222,10 @@ def a_modules_attributes_are_its_own():
             return y if self.training else -y
 
     class Late(nj.Module):
-        """It has no `training` until `forward` sets one."""
+        """It has no `training` of its own until `forward` sets one."""
 
         def forward(self, x):
-            self.training = getattr(self, "training", 3.0)
+            self.training = vars(self).get("training", 3.0)
             return x[:, :3] * self.training
 
     nets, results = [Own(True), Own(False), Own("yes")], []

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import nnjit as nj
-from tests.checks import assert_close
 from tests.functions.steps import descent, learner, regressor, scalar, squared_error
 from tests.nets import assert_near, assert_same, floats
 

@@ -35,7 +35,7 @@ MISTAKES = [
     (lambda: ops.layer_norm(traced(BATCH)), ShapeError, "(..., features), but got (batch,)"),
     (lambda: ops.dropout(ROWS_OF_3, 1.5, seed=0), DataError, "`p` must be a finite number from 0 to 1, but got 1.5"),
     (lambda: ops.dropout(ROWS_OF_3, np.nan, seed=0), DataError, "from 0 to 1, but got nan"),
-    (lambda: ops.dropout(ROWS_OF_3, 0.5, seed=None), DataError, "`seed` must be one integer"),
+    (lambda: ops.dropout(ROWS_OF_3, 0.5, seed="1"), DataError, "`seed` must be one integer"),
     (lambda: ops.random_normal(3, seed=0.5), DataError, "`seed` must be one integer that fits in int64, but got 0.5"),
     (lambda: ops.random_normal(3, seed=traced(2, dtype=int)), DataError, "`seed` must be one integer"),
     (lambda: ops.random_normal(3, std=-1, seed=0), DataError, "`std` must be a finite number of at least 0"),

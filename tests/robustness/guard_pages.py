@@ -10,11 +10,11 @@ import mmap
 import resource
 
 import numpy as np
-from nnjit.compiler.storage import Storage
 
 from nnjit.backends.cpu import CpuDevice
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.compiler.plan import Plan
+from nnjit.compiler.store import Storage
 
 SIDES = ["before", "after"]
 GUARD = 256 * mmap.PAGESIZE  # wide enough that a stray row or plane does not leap over it

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nnjit.training.shortcut import MOST_ROWS
 
+from nnjit.runtime import plan_cache
 from tests.gpu_rig import run_python
 from tests.nets import blobs, floats, mlp
 
@@ -63,8 +63,8 @@ def models(count):
 
 def batch_sizes(count):
     model, x = mlp(32, 3, threads=2), floats(count, 4)
-    sizes = np.arange(1, count + 1)
-    np.random.default_rng(0).shuffle(sizes[MOST_ROWS:])  # the small ones fill a cache of their own
+    sizes = np.random.default_rng(0).permutation(count) + 1
+    plan_cache.MOST_PLANS = min(plan_cache.MOST_PLANS, count // 10)  # so that it is full in time
     assert_flat(lambda index: model.predict(x[: sizes[index]]), count)
 
 

@@ -172,7 +172,7 @@ def test_files_that_are_no_models(path):
     save_file(mlp().state_dict(), path)
     with pytest.raises(nj.FormatError, match="load_state_dict"):
         nj.load(path)
-    save_file({}, path, {"nnjit.format": "2"})
+    save_file({}, path, {"nnjit.format": "9"})
     with pytest.raises(nj.FormatError, match="Upgrade nnjit"):
         nj.load(path)
 

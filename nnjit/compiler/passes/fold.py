@@ -8,7 +8,7 @@ from nnjit.graph import Constant, Graph, Node, Value, constant
 
 
 def fold_constants(graph: Graph) -> Graph:
-    overwritten = {node.inputs[n] for node in graph.nodes for n in node.op.overwrites(len(node.inputs)).values()}
+    overwritten = {value for node in graph.nodes for value in node.overwritten.values()}
 
     def fold(node: Node, inputs: list[Value]) -> list[Value] | None:
         known = [source.array for value in inputs if isinstance(source := value.node.op, Constant)]

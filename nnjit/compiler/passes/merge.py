@@ -46,8 +46,8 @@ def merge_elementwise(graph: Graph, everywhere: bool = False) -> Graph:
         new = merged or Node(node.op, inputs)
         if isinstance(new.op, Jump):
             last_jump = new.serial
-        for position in new.op.overwrites(len(new.inputs)).values():
-            last_writes[owner(new.inputs[position])] = new.serial
+        for value in new.overwritten.values():
+            last_writes[owner(value)] = new.serial
         return new.outputs
 
     return graph.rewrite(rule)
