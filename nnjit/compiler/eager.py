@@ -43,16 +43,16 @@ def vjp(
     results = engine.plan(Graph(graph.inputs, [*graph.outputs, *impure], graph.effects))(*arrays)
     outputs, kept = results[: len(graph.outputs)], results[len(graph.outputs) :]
 
-    def pullback(upstream: Any) -> tuple[np.ndarray | None, ...]:
-        given = [as_array(each, "the gradient") for each in ([upstream] if is_single else upstream)]
+    def pullback(cotangent: Any) -> tuple[np.ndarray | None, ...]:
+        given = [as_array(each, "the gradient") for each in ([cotangent] if is_single else cotangent)]
         shapes, expected = [array.shape for array in given], [value.shape for value in graph.outputs]
         if shapes != expected:
             raise ShapeError(f"The gradient must be shaped like the output, {expected}, but got {shapes}.")
         floats = [value for value in graph.inputs if value.dtype.kind == "f"]
         with tracing() as trace:
-            upstreams = [placeholder(value.spec) for value in graph.outputs]
-            shares = gradients(graph.outputs, upstreams, floats)
-        backward = Closure([*graph.inputs, *impure, *upstreams], shares, trace.effects, lambda node: True).closed()
+            cotangents = [placeholder(value.spec) for value in graph.outputs]
+            shares = gradients(graph.outputs, cotangents, floats)
+        backward = Closure([*graph.inputs, *impure, *cotangents], shares, trace.effects, lambda node: True).closed()
         given = [array.astype(output.dtype) for array, output in zip(given, outputs, strict=True)]
         results = dict(zip(floats, engine.plan(backward)(*arrays, *kept, *given), strict=True))
         return tuple(results.get(value) for value in graph.inputs)

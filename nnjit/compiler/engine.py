@@ -34,7 +34,9 @@ from nnjit.support.interruptions import ctrl_c_delayed, fork_delayed
 
 
 class Runnable(Protocol):
-    nbytes: int  # of its own, outside the workspace
+    @property
+    def nbytes(self) -> int:
+        """The memory of its own, outside the workspace."""
 
     def __call__(self, *inputs: Array) -> list[np.ndarray]:
         """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""

@@ -55,6 +55,11 @@ class Store:
         self._arrays[ref] = storage.array(_as_stored(ref.spec, location), location.layout)
         self.locations[ref], self.storage[ref] = location, storage
 
+    def release(self, ref: Ref) -> None:
+        """Let go of its array now, since graphs have cycles and so keep a `Ref` until the garbage collector runs."""
+        self.storage.pop(ref, None)
+        self._arrays.pop(ref, None)
+
     def array(self, ref: Ref) -> Array:
         """The array itself, on its device."""
         return self._arrays[ref]

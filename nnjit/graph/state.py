@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -41,6 +41,10 @@ class Mutable(Value):
             raise TraceError(at_users_line(f"{self!r} cannot be changed by an operator; write `v.assign(v + x)`."))
         return super().__array_ufunc__(ufunc, method, *operands, **options)
 
+    def _refuse(self, use: str, advice: str) -> NoReturn:
+        frame_for(self)  # outside a trace, its advice is the right one
+        super()._refuse(use, advice)
+
     def __repr__(self) -> str:
         return f"<Variable{f' {self._ref.path!r}' * bool(self._ref.path)} of {self.spec}>"
 
@@ -60,7 +64,14 @@ class Frame:
         self.entries: dict[Mutable, Value] = {}
         self.written: dict[Mutable, Value] = {}
         self._read = functools.cache(Ref.__call__)  # two variables may stand for one array
+        self._all: list[Frame] = self._outer._all if self._outer else []
+        self._all.append(self)
         trace.frame = self
+
+    def close(self) -> None:
+        """Empty all the function's frames. Its nodes refer to them, and must not keep its variables alive."""
+        for frame in self._all:
+            vars(frame).clear()
 
     def entry(self, variable: Mutable) -> Value:
         if variable not in self.entries:

@@ -53,19 +53,20 @@ LEAF = Structure(None)
 def flatten(tree: Any, like: Structure = LEAF) -> tuple[list[Any], Structure]:
     """None is a tree with no leaves. A dict keeps its order, unless `like` has the same keys there in another."""
     leaves: list[Any] = []
+    return leaves, _structure(tree, like, leaves)
 
-    def visit(item: Any, like: Structure) -> Structure:
-        keys: tuple[Any, ...]
-        if item is None:
-            return Structure(type(None))
-        if isinstance(item, dict):
-            kind, keys = dict, like.keys if like.kind is dict and item.keys() == set(like.keys) else tuple(item)
-        elif type(item) in (tuple, list) or (isinstance(item, tuple) and hasattr(item, "_fields")):
-            kind, keys = type(item), tuple(range(len(item)))
-        else:
-            leaves.append(item)
-            return LEAF
-        parts = dict(zip(like.keys, like.parts, strict=True))
-        return Structure(kind, keys, tuple(visit(item[key], parts.get(key, LEAF)) for key in keys))
 
-    return leaves, visit(tree, like)
+def _structure(tree: Any, like: Structure, leaves: list[Any]) -> Structure:
+    """It adds the tree's leaves to `leaves`."""
+    keys: tuple[Any, ...]
+    if tree is None:
+        return Structure(type(None))
+    if isinstance(tree, dict):
+        kind, keys = dict, like.keys if like.kind is dict and tree.keys() == set(like.keys) else tuple(tree)
+    elif type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        kind, keys = type(tree), tuple(range(len(tree)))
+    else:
+        leaves.append(tree)
+        return LEAF
+    parts = dict(zip(like.keys, like.parts, strict=True))
+    return Structure(kind, keys, tuple(_structure(tree[key], parts.get(key, LEAF), leaves) for key in keys))

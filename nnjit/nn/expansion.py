@@ -40,6 +40,7 @@ def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping
             return given.get(node) or remade(node, operands, rule)
 
     new = graph.replay(rule)
+    del rule  # it refers to itself, and would keep the weights until the garbage collector runs
     return [new[value] for value in graph.outputs]
 
 

@@ -22,7 +22,10 @@ def squared_error(prediction: Any, target: Any) -> Any:
 
 
 def log_loss_of_logit(logit: Any, target: Any) -> Any:
-    return _weighted(target, scalar.softplus(-logit)) + _weighted(1 - target, scalar.softplus(logit))
+    """With one softplus, of -|logit|. It selects, since `abs` has no slope at 0."""
+    is_positive = logit > 0
+    negative, wrong_side = scalar.where(is_positive, -logit, logit), scalar.where(is_positive, 1 - target, target)
+    return scalar.softplus(negative) + _weighted(wrong_side, -negative)
 
 
 def log_loss_of_probability(probability: Any, target: Any) -> Any:

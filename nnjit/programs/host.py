@@ -126,7 +126,7 @@ def lift(
     Args:
         out: the `Spec` of its result, a tuple of them, or a function from the arguments' specs to either. None means
             like the first argument, and `()` that it returns nothing.
-        grad: a host function too: `grad(*arguments, *upstreams)`, with the gradient of each result, gives that of
+        grad: a host function too: `grad(*arguments, *cotangents)`, with the gradient of each result, gives that of
             each argument. None in its tuple means zero.
         pure: False makes every call run, once and in its turn. Otherwise one whose result is not used is dropped.
         name: for messages and for `load(functions=)`; by default the function's own.

@@ -57,11 +57,11 @@ def result_value(leaf: Any, owner: str, like: np.dtype | None = None) -> Value:
 
 def with_lists_as_arrays(argument: Any) -> Any:
     """A list of nothing but numbers is an array, not a tree of scalars."""
+    return as_array(argument, "a list") if type(argument) is list and _holds_only_numbers(argument) else argument
 
-    def is_numbers(item: Any) -> bool:
-        return is_number(item) or (type(item) is list and bool(item) and all(map(is_numbers, item)))
 
-    return as_array(argument, "a list") if type(argument) is list and is_numbers(argument) else argument
+def _holds_only_numbers(item: Any) -> bool:
+    return is_number(item) or (type(item) is list and bool(item) and all(map(_holds_only_numbers, item)))
 
 
 def require_callable(function: Any, what: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from nnjit.backends.device import Array
@@ -20,7 +21,7 @@ from nnjit.graph.tree import Structure, flatten
 from nnjit.ops.collective import Shard
 from nnjit.runtime.call import Call
 from nnjit.runtime.plan_cache import PlanCache, Prepared
-from nnjit.runtime.variables import Variable
+from nnjit.runtime.variables import Allocation, Variable
 from nnjit.support.interruptions import Exclusive, fork_delayed
 
 COUNTER = Spec((), "int64")
@@ -31,7 +32,7 @@ _placing = threading.RLock()  # two functions may meet a new variable at once
 class Traced(NamedTuple):
     graph: Graph
     results: Structure
-    variables: list[Variable]  # in the order of their first use
+    variables: dict[Variable, Allocation]  # in the order of their first use, with the arrays that the graph refers to
     owners: list[Any]  # see `Call`
     can_diverge: bool
 
@@ -66,18 +67,22 @@ class Executor(Exclusive):
         self, function: Callable[..., Any], specs: Sequence[Spec], owner: str | None = None, shard: Shard | None = None
     ) -> Traced:
         """`function` takes a value for each spec, and gives a tree of values. One that is a user's has an `owner`."""
-        with detached(), tracing(owner) as trace:
-            call = Call(trace, self._healthy, self.seed, self.calls, shard)
+        with (
+            detached(),
+            tracing(owner) as trace,
+            closing(Call(trace, self._healthy, self.seed, self.calls, shard)) as call,
+        ):
             inputs = list(map(placeholder, specs))
             leaves, results = flatten(function(*inputs))
             outputs = [leaf.current() for leaf in leaves]
             call.finish()
+            variables = {variable: variable._allocation for variable in call.versions if isinstance(variable, Variable)}
+            for variable in variables:
+                if variable._owner and (model := variable._owner()):
+                    call.use(model)
+            owners, can_diverge = call.owners, call.can_diverge
         graph = _closed(trace, inputs, outputs) if owner else Graph(inputs, outputs, trace.effects)
-        variables = [variable for variable in call.versions if isinstance(variable, Variable)]
-        for variable in variables:
-            if variable._owner and (model := variable._owner()):
-                call.use(model)
-        return Traced(graph, results, variables, call.owners, call.can_diverge)
+        return Traced(graph, results, variables, owners, can_diverge)
 
     def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
         with detached():

@@ -20,6 +20,15 @@ from nnjit.ops.dispatch import as_array
 from nnjit.runtime.call import current_call
 
 
+class Allocation:
+    """A variable's array in the store, which is freed with the last reference to this object."""
+
+    def __init__(self, name: str, spec: Spec, location: Location, contents: ArrayLike | None) -> None:
+        self.ref = Ref(name, spec)
+        STORE.create(self.ref, location, contents)
+        weakref.finalize(self, STORE.release, self.ref).atexit = False
+
+
 class Variable(Mutable):
     """State of your own, with the shape and dtype of `array`.
 
@@ -36,22 +45,20 @@ class Variable(Mutable):
         if TRACE.get() is not None:
             raise TraceError(at_users_line("A `Variable` made in traced code would be lost; make it outside."))
         contents = as_array(array, "array")
-        super().__init__(Ref("", Spec(contents.shape, contents.dtype)))
-        self._is_users = True
-        STORE.create(self._ref, Location("cpu", natural(contents.ndim)), contents)
+        self._is_users, location = True, Location("cpu", natural(contents.ndim))
+        self._bind(Allocation("", Spec(contents.shape, contents.dtype), location, contents))
 
     @classmethod
     def _new(cls, name: str, spec: Spec, where: Location | Variable | None, contents: ArrayLike | None = 0) -> Self:
         """One at a location, or beside another variable, or with None wherever it is first used."""
         variable = cls.__new__(cls)
-        variable._rebind(Ref(name, spec))
         if isinstance(where, Variable) and where._is_placed:
             where = where._location(spec.ndim)
         if isinstance(where, Location):
             variable._is_placed = True
         else:
             variable._like, where = where, Location("cpu", natural(spec.ndim))
-        STORE.create(variable._ref, where, contents)
+        variable._bind(Allocation(name, spec, where, contents))
         return variable
 
     def _location(self, ndim: int) -> Location:
@@ -65,8 +72,8 @@ class Variable(Mutable):
             STORE.create(self._ref, location, self.numpy())
         self._is_placed = True
 
-    def _rebind(self, ref: Ref) -> None:
-        self._ref = ref
+    def _bind(self, allocation: Allocation) -> None:
+        self._ref, self._allocation = allocation.ref, allocation
 
     def numpy(self) -> np.ndarray:
         """A copy of what it holds."""
@@ -92,8 +99,9 @@ class Variable(Mutable):
 class Buffer(Variable):
     """One that a net's forward pass writes, such as a running mean. If the step diverges, it stays as it was."""
 
-    def _rebind(self, ref: Ref) -> None:
-        self._ref, self._backing = ref, Mutable(ref)
+    def _bind(self, allocation: Allocation) -> None:
+        super()._bind(allocation)
+        self._backing = Mutable(allocation.ref)
 
     def propose(self, value: Value) -> None:
         current_call(self).propose(self, self._backing, value)

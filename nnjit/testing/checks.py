@@ -73,7 +73,8 @@ def check_op(
 
 
 def is_differentiable(op_type: type[Op]) -> bool:
-    return op_type.gradient is not Op.gradient or has_decomposition(op_type)
+    changes_state = op_type.overwrites is not Op.overwrites
+    return not changes_state and (op_type.gradient is not Op.gradient or has_decomposition(op_type))
 
 
 def run_decomposed(case: Case, device: str) -> list[np.ndarray]:

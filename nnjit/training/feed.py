@@ -109,11 +109,12 @@ class Feed:
         self.columns: list[Column] = []
         self.resident: dict[int, Ref] = {}  # by the column's position
         self._uploaded: list[Array] = []
+        self._buffers: list[Variable] = []
         self._loops = Pool(kinds=6)
         for position, holding in enumerate(holdings.flat):
             spec = holding.form.arriving.with_shape((holding.capacity, *holding.form.row.shape))
             if holding.way != "streamed":
-                self.resident[position] = self.variable(spec)._ref if holding.way == "copied" else Ref("data", spec)
+                self.resident[position] = self._buffer(spec) if holding.way == "copied" else Ref("data", spec)
             if holding.way == "indirect":
                 STORE.borrow(self.resident[position], self.device, self._gpu.indirect(spec.nbytes))
 
@@ -123,6 +124,10 @@ class Feed:
 
     def variable(self, spec: Spec) -> Variable:
         return Variable._new("data", spec, Location(self.device, natural(spec.ndim)), None)
+
+    def _buffer(self, spec: Spec) -> Ref:
+        self._buffers.append(self.variable(spec))
+        return self._buffers[-1]._ref
 
     def load(self, columns: list[Column]) -> None:
         self.columns = columns

@@ -163,7 +163,7 @@ class State:
     def take_over(self, weights: Mapping[str, Variable]) -> None:
         """Let these objects, which users may hold, stand for this state's weights from now on."""
         for name, variable in weights.items():
-            variable._rebind(self.weights[name]._ref)
+            variable._bind(self.weights[name]._allocation)
             self.weights[name] = variable
 
 

@@ -43,11 +43,11 @@ def test_a_split_net_equals_one_on_the_cpu(cuda, body, head, transfers):
     assert sum(isinstance(node.op, Transfer) for node in graph.nodes) == transfers
 
     random = np.random.default_rng(0)
-    *arrays, upstream = (0.3 * random.standard_normal(shape, np.float32) for shape in (*SHAPES, (3, 7)))
+    *arrays, cotangent = (0.3 * random.standard_normal(shape, np.float32) for shape in (*SHAPES, (3, 7)))
     (y, pullback), (cpu_y, cpu_pullback) = (
         nj.vjp(f, *arrays, device="cpu") for f in (net(body, head), net(None, None))
     )
-    for actual, expected in zip([y, *pullback(upstream)], [cpu_y, *cpu_pullback(upstream)], strict=True):
+    for actual, expected in zip([y, *pullback(cotangent)], [cpu_y, *cpu_pullback(cotangent)], strict=True):
         assert_close(actual, expected)
 
 

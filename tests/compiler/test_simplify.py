@@ -11,8 +11,8 @@ from nnjit.transforms.autodiff import gradients
 
 
 def with_gradients(graph):
-    upstream = placeholder(graph.outputs[0].spec)
-    return Graph([*graph.inputs, upstream], [*graph.outputs, *gradients(graph.outputs, [upstream], graph.inputs)])
+    cotangent = placeholder(graph.outputs[0].spec)
+    return Graph([*graph.inputs, cotangent], [*graph.outputs, *gradients(graph.outputs, [cotangent], graph.inputs)])
 
 
 def size_read_by(name, graph):

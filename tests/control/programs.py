@@ -47,7 +47,7 @@ class Program:
 
     def __init__(self, seed, dialect=nj, devices=(None,)):
         self.seed, self.dialect, self.devices, self.log = seed, dialect, devices, []
-        self.wave = dialect.lift(np.sin, grad=lambda x, upstream: upstream * np.cos(x))
+        self.wave = dialect.lift(np.sin, grad=lambda x, cotangent: cotangent * np.cos(x))
         self.note = dialect.lift(lambda tag, x: self.log.append((int(tag), x.sum())), out=(), pure=False)
         self.toss = dialect.lift(self._toss, out=nj.Spec((), bool), pure=False)
 

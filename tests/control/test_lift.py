@@ -155,7 +155,7 @@ def test_a_jitted_function_is_checked_too(device):
 @pytest.mark.full
 def test_jitted_gradients_and_declared_signatures():
     cube = numba.njit("float32[:](float32[:], int64)")(lambda x, n: x * x * x)
-    lifted = nj.lift(cube, grad=numba.njit(lambda x, n, upstream: (3 * x * x * upstream, None)))
+    lifted = nj.lift(cube, grad=numba.njit(lambda x, n, cotangent: (3 * x * x * cotangent, None)))
     assert_close(nj.grad(nj.function(lambda x: lifted(x, 0).sum(), "cpu"))(X), 3 * X * X)
     with pytest.raises(nj.TraceError, match="`lambda`"):
         nj.function(lifted, "cpu")(X.astype(float), 0)

@@ -47,8 +47,8 @@ def shifted(x):
     return np.roll(x, 1, axis=1)
 
 
-def unshifted(x, upstream):
-    return np.roll(upstream, -1, axis=1)
+def unshifted(x, cotangent):
+    return np.roll(cotangent, -1, axis=1)
 
 
 shift = nj.lift(shifted, grad=unshifted)
@@ -223,7 +223,7 @@ def test_an_exception_in_a_step_changes_nothing():
             raise KeyError("two rows")
         return x
 
-    model = build(nj.Sequential(nj.Linear(3), nj.lift(picky, grad=lambda x, upstream: upstream)))
+    model = build(nj.Sequential(nj.Linear(3), nj.lift(picky, grad=lambda x, cotangent: cotangent)))
     before = model.evaluate(X, Y)["loss"]
     with pytest.raises(KeyError, match="two rows"):
         model.fit(X, Y, batch_size=2, verbose=False)

@@ -159,14 +159,14 @@ def test_extreme_geometry(cuda, passes):
 def test_arrays_off_a_16_byte_boundary(cuda, misaligned):
     gpu, case = open_device(), linear_passes(12, 20, 8)[2]
     shapes = [(12, 8), (12, 20), (20, 8)]
-    upstream, x, stored = (
+    cotangent, x, stored = (
         gpu.view(gpu.allocate(1024), 4 * (position == misaligned), shape, np.float32)
         for position, shape in enumerate(shapes)
     )
-    gpu.write(upstream, case.arrays[0])
+    gpu.write(cotangent, case.arrays[0])
     gpu.write(x, case.arrays[1])
     program = gpu.program(Settings())
-    ops.tiled_product(program, Call(case.op, [upstream, x], [stored.T], [(0, 1), (0, 1), (1, 0)]))
+    ops.tiled_product(program, Call(case.op, [cotangent, x], [stored.T], [(0, 1), (0, 1), (1, 0)]))
     program.finish()
     program.run()
     assert_close(gpu.read(stored.T), *run(case, "reference"))

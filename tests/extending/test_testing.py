@@ -28,10 +28,10 @@ class Triple(Op):
     def reference(self, x):
         return 3 * x
 
-    def gradient(self, node, upstream):
+    def gradient(self, node, cotangent):
         if self.fault == "gradient":
-            return [3.0001 * upstream]
-        return [Triple("inexact" if self.fault == "backward" else "none")(upstream)]
+            return [3.0001 * cotangent]
+        return [Triple("inexact" if self.fault == "backward" else "none")(cotangent)]
 
 
 @njit

@@ -321,7 +321,7 @@ def on_two_devices_each(group):
 
 def one_transfer_each_way_a_step(group):
     model, counts = classifier(device="cuda"), []
-    for steps in 6, 6, 11:  # the first makes the plan, and the others are a burst each
+    for steps in 6, 6, 11:  # the first makes the plan, and the others are a chunk each
         with gpu_rig.counting() as during, mock.patch.object(feed, "CHUNK_SECONDS", 1e6):
             model.fit(*data(11 * steps), batch_size=11, verbose=False, group=group)
         counts.append(during)

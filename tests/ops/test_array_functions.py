@@ -97,9 +97,9 @@ def test_traced_with_an_unknown_batch_size(name):
 def test_gradient_matches_finite_differences(name):
     function, x, step = PROGRAMS[name], X.astype(np.float64), 1e-6
     output, pullback = nj.vjp(function, x, device="reference")
-    upstream, direction = map(np.random.default_rng(1).standard_normal, (output.shape, x.shape))
-    slope = np.sum(upstream * (1.0 * function(x + step * direction) - function(x - step * direction))) / (2 * step)
-    terms = pullback(upstream)[0] * direction
+    cotangent, direction = map(np.random.default_rng(1).standard_normal, (output.shape, x.shape))
+    slope = np.sum(cotangent * (1.0 * function(x + step * direction) - function(x - step * direction))) / (2 * step)
+    terms = pullback(cotangent)[0] * direction
     assert_close(terms.sum(), slope, 1e-6, floor=min(1, np.linalg.norm(terms)))
 
 
@@ -113,8 +113,8 @@ def test_devices_match_the_reference(name, device):
     stored = X.transpose(2, 0, 1)
     (actual, pullback), (expected, reference) = (nj.vjp(function, stored, device=d) for d in (device, "reference"))
     assert_close(actual, expected)
-    upstream = np.random.default_rng(1).standard_normal(expected.shape).astype(expected.dtype)
-    assert_close(pullback(upstream)[0], reference(upstream)[0])
+    cotangent = np.random.default_rng(1).standard_normal(expected.shape).astype(expected.dtype)
+    assert_close(pullback(cotangent)[0], reference(cotangent)[0])
 
 
 def test_a_model_that_uses_them_all_saves_and_loads(tmp_path):

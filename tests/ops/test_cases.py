@@ -31,8 +31,8 @@ def value_and_gradient(function, *arrays, device):
 def assert_both_passes_match_reference(function, *arrays, device):
     (actual, pullback), (expected, reference) = (nj.vjp(function, *arrays, device=d) for d in (device, "reference"))
     assert_close(actual, expected)
-    upstream = floats(*actual.shape)
-    for gradient, wanted in zip(pullback(upstream), reference(upstream), strict=True):
+    cotangent = floats(*actual.shape)
+    for gradient, wanted in zip(pullback(cotangent), reference(cotangent), strict=True):
         if wanted is not None:
             assert_close(gradient, wanted)
 

@@ -36,11 +36,11 @@ ACTIVATIONS = {
 def assert_agrees(ours, theirs, *arrays, device):
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
     expected = theirs(*tensors)
-    upstream = np.random.default_rng(0).standard_normal(expected.shape)
-    expected.backward(torch.tensor(upstream))
+    cotangent = np.random.default_rng(0).standard_normal(expected.shape)
+    expected.backward(torch.tensor(cotangent))
     output, pullback = nj.vjp(ours, *arrays, device=device)
     np.testing.assert_allclose(output, expected.detach(), rtol=1e-13, atol=1e-14)
-    for gradient, tensor in zip(pullback(upstream), tensors, strict=True):
+    for gradient, tensor in zip(pullback(cotangent), tensors, strict=True):
         np.testing.assert_allclose(gradient, tensor.grad, rtol=1e-13, atol=1e-14)
 
 

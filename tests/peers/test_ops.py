@@ -29,9 +29,9 @@ def assert_agrees(ours, theirs, *arrays):
     output, pullback = nj.vjp(ours, *arrays, device="reference")
     np.testing.assert_allclose(output, expected.detach().numpy(), rtol=1e-11, atol=1e-12, strict=True)
     if expected.requires_grad:
-        upstream = floats(*expected.shape)
-        expected.backward(torch.tensor(upstream))
-        for gradient, tensor in zip(pullback(upstream), tensors, strict=True):
+        cotangent = floats(*expected.shape)
+        expected.backward(torch.tensor(cotangent))
+        for gradient, tensor in zip(pullback(cotangent), tensors, strict=True):
             if tensor.requires_grad:
                 np.testing.assert_allclose(gradient, tensor.grad.numpy(), rtol=1e-11, atol=1e-12, strict=True)
 

@@ -82,7 +82,7 @@ def of_a_type_that_numpy_lacks(_):
         (lambda good: pickle.dumps({"weights": [1, 2]}), "not a safetensors file"),
         (lambda good: b"PK\x03\x04" + bytes(100), "not a safetensors file: it starts with b'PK"),
         (lambda good: save({"w": np.ones(2)}), "no nnjit model"),
-        (lambda good: good.replace(b'"nnjit.format":"1"', b'"nnjit.format":"9"'), "in format 9"),
+        (lambda good: re.sub(rb'"nnjit.format":"."', b'"nnjit.format":"9"', good), "in format 9"),
         (of_a_type_that_numpy_lacks, "damaged"),
     ],
 )

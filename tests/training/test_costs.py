@@ -6,6 +6,7 @@ import tracemalloc
 import weakref
 
 import numpy as np
+import pytest
 
 import nnjit as nj
 from nnjit.backends.cache import statistics
@@ -69,6 +70,28 @@ def test_a_model_does_not_keep_its_data():
     del x
     gc.collect()
     assert data() is None
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+def test_a_model_frees_its_memory_without_the_garbage_collector(by_function):
+    x = floats(64, 1000)
+
+    def use():
+        model = nj.Model(nj.Sequential(nj.Linear(1000), nj.BatchNorm()), (1000,), loss="mse", device="cpu")
+        model.fit(x, x, verbose=False), model.predict(x), model.train_step(x, x), model.to("cpu")
+        if by_function:
+            nj.fit(
+                lambda x: nj.cond(x[0, 0] > 0, lambda: model.minimize(model(x).sum()), lambda: None), x, verbose=False
+            )
+
+    use()
+    gc.disable()
+    tracemalloc.start()
+    use()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    gc.enable()
+    assert held < 4 * 1000 * 1000  # one copy of the weights
 
 
 def test_threads_can_share_a_model():
