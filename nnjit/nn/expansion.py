@@ -51,6 +51,7 @@ def _expanded(
             return remade(node, operands, rule)
 
     new = graph.replay(rule)
+    del rule  # it refers to itself, and would keep the weights until the garbage collector runs
     return [new[value] for value in graph.outputs]
 
 
