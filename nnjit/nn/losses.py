@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from nnjit.scalar import Formula, where
 from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown
 
 MOST_TRACES = 64  # of a user's loss. Only targets whose lengths vary apart from the output's need many.
+
+_free_axes = WeakKeyDictionary[Graph, FreeAxes]()  # of those traces, since every batch is checked against one
 
 
 class Loss:
@@ -244,7 +247,8 @@ class OfArrays(Loss):
             graph = self._new_trace(output, target)
             self.traces[:] = [*self.traces[1 - MOST_TRACES :], graph]
         if self.free_axes:
-            FreeAxes(graph).check(_row_sizes(graph, output, target), f"The loss `{self.name}`")
+            axes = _free_axes.get(graph) or _free_axes.setdefault(graph, FreeAxes(graph))
+            axes.check(_row_sizes(graph, output, target), f"The loss `{self.name}`")
         return graph
 
     def _new_trace(self, output: Spec, target: Spec) -> Graph:

@@ -144,6 +144,13 @@ def dropout(group):
     assert_matches_one_process(group, model_of(Noisy(), (6,)), *data(45), batch_size=11, epochs=2)
 
 
+def free_axes(group):
+    net = nj.Sequential(nj.Conv1d(4, 2, bias=False), nj.BatchNorm(), nj.Dropout(0.3), nj.GlobalAvgPool(), nj.Linear(3))
+    batches = [data(7, (2, length)) for length in (5, 2, 9)]
+    assert_matches_one_process(group, model_of(net, (2, None)), batches, validation_data=batches)
+    assert_matches_one_process(group, model_of(net, (2, None)), *data(23, (2, 6)), batch_size=11)
+
+
 def convolutional(**options):
     net = nj.Sequential(nj.Conv2d(4, 3, bias=False), nj.BatchNorm(), nj.ReLU(), nj.Dropout(0.2), nj.Flatten())
     return model_of(nj.Sequential(net, nj.Linear(3)), (2, 5, 4), **options)
@@ -280,6 +287,7 @@ MATCHING = [
     optimizers_and_frozen_layers,
     several_outputs,
     dropout,
+    free_axes,
     batch_norm,
     batch_norm_far_from_zero,
     batch_norm_and_dropout_in_a_scan,

@@ -10,6 +10,7 @@ from nnjit.data import screens
 from nnjit.runtime import plan_cache
 from nnjit.runtime.executor import Executor
 from tests.nets import assert_near, floats
+from tests.training.test_devices import on_gpu
 
 
 def tagger(shape=(None, 4), device="reference", loss="cross_entropy", **options):
@@ -39,6 +40,12 @@ def test_fit_on_batches_of_differing_lengths_is_a_step_on_each(device):
     history = fitted.fit(batches, epochs=10, validation_data=validation, verbose=False)
     assert history.steps == pytest.approx([stepped.train_step(*each) for _ in range(10) for each in batches])
     assert history["val_accuracy"][-1] == stepped.evaluate(*validation)["accuracy"] > 0.8
+
+
+def test_arrays_on_the_gpu(cuda):
+    ours, theirs = tagger(device=cuda), tagger(device=cuda)
+    for x, y in tagged(4, 3), tagged(4, 9):
+        assert ours.train_step(on_gpu(x), on_gpu(y)) == theirs.train_step(x, y)
 
 
 def test_metrics_over_differing_lengths():
