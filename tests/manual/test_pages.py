@@ -6,7 +6,8 @@ import pytest
 
 from tests.manual.pages import INTEGRATIONS, PAGES, PEERS, ROOT, examples, run_examples
 
-ON_THEIR_OWN = ("control-flow.md", "gpu-testing.md", "kernels.md")  # two are below, and one in tests/extending
+# Two are below, one is in tests/extending, and one in test_recipes.py.
+ON_THEIR_OWN = ("control-flow.md", "gpu-testing.md", "kernels.md", "recipes.md")
 
 
 @pytest.mark.parametrize("page", [n for n in PAGES if examples(n) and n not in (*INTEGRATIONS, *PEERS, *ON_THEIR_OWN)])
