@@ -78,6 +78,8 @@ accuracy: $(VENV)/.download
 
 bench: $(VENV)/.peers $(VENV)/.sklearn $(VENV)/.mpi
 	$(RUN) benchmarks.training
+	$(RUN) benchmarks.steps
+	$(RUN) benchmarks.sizes
 	$(RUN) benchmarks.resnet18
 	$(RUN) benchmarks.footprint
 	$(RUN) benchmarks.loops

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+import numpy as np
 from tqdm import tqdm
 
+from benchmarks.algorithms import Batch
 from benchmarks.contenders import Settings, library, variant
 from benchmarks.worker import Worker
 from benchmarks.workloads import Workload
@@ -20,6 +22,7 @@ LOSS_TOLERANCE = {"full": 1e-5, "tf32": 1e-3, "bf16": 1e-2}
 SAME_ORDER_TOLERANCE = 0.02  # Training amplifies rounding.
 SHUFFLED_TOLERANCE = 0.1
 
+CALLING_SECONDS = 0.2  # of a round of calls from Python
 HOPELESS = 1.5  # A variant that takes this many times as long as another of its library leaves the race.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC")  # NumPy and JAX have no other setting.
 
@@ -67,6 +70,29 @@ def train(workers: dict[str, Worker], workload: Workload, rounds: int, epochs: i
     final = {name: result.loss for name, result in results.items()}
     if workload.batch_size > 1:  # a row at a time, where a run ends depends too much on its shuffle
         require_equal(final, SHUFFLED_TOLERANCE * scale, f"{workload.name}, after training")
+    return _by_library(results)
+
+
+def call(workers: dict[str, Worker], batches: Sequence[Batch], rounds: int, title: str) -> dict[str, Result]:
+    """Each library's fastest variant at calling its loaded function on these batches."""
+    for worker in workers.values():
+        worker.call_seconds(batches)  # This pass compiles.
+    results = {name: Result(variant=variant(name)) for name in workers}
+    for name in turns(workers, rounds, title):
+        results[name].milliseconds.append(1e3 * workers[name].call_seconds(batches, CALLING_SECONDS))
+    return _by_library(results)
+
+
+def require_same_results(workers: dict[str, Worker], batches: Sequence[Batch], tolerance: float, title: str) -> float:
+    """Returns the widest gap between two contenders' results, as a share of the largest result."""
+    results = np.stack([worker.results(batches) for worker in workers.values()])
+    gap = float(np.ptp(results, axis=0).max() / np.abs(results).max())
+    if not gap <= tolerance:
+        raise SystemExit(f"{title}: the results differ by {gap:.1e} of the largest. The limit is {tolerance}.")
+    return gap
+
+
+def _by_library(results: dict[str, Result]) -> dict[str, Result]:
     medians = {name: median(result.milliseconds) for name, result in results.items()}
     return {library(name): results[_fastest_variant(name, medians)] for name in results}
 

@@ -6,12 +6,13 @@ import importlib
 import multiprocessing
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from benchmarks.algorithms import Batch
 from benchmarks.contenders import Settings
 from benchmarks.workloads import Workload
 
@@ -56,6 +57,21 @@ class Worker:
     def predict_seconds(self, calls: int) -> float:
         """The mean time of a call."""
         return self._call(_predict_seconds, calls)
+
+    def load_function(self, maker: str, subject: object) -> None:
+        """Make the function of arrays that the two methods below call, with the contender's `maker`."""
+        self._call(_load_function, self.module, maker, subject, self.settings)
+
+    def results(self, batches: Sequence[Batch]) -> np.ndarray:
+        """All the numbers that it returns for these batches, end to end."""
+        return self._call(_results, batches)
+
+    def call_seconds(self, batches: Sequence[Batch], seconds: float = 0) -> float:
+        """The mean time of a call, over whole passes through the batches that last at least `seconds` in all."""
+        return self._call(_call_seconds, batches, seconds)
+
+    def peak_bytes(self) -> int:
+        return self._call(_peak_bytes)
 
     def _call(self, function: Callable[..., T], *arguments: object) -> T:
         result = self.process.submit(function, *arguments).result()
@@ -102,6 +118,30 @@ def _load_resnet18(module: str, weights: dict[str, np.ndarray], x: np.ndarray, s
 def _predict_seconds(calls: int) -> float:
     _loaded["predict"]()
     return timeit.timeit(_loaded["predict"], number=calls) / calls
+
+
+def _load_function(module: str, maker: str, subject: object, settings: Settings) -> None:
+    _loaded["function"] = getattr(importlib.import_module(module), maker)(subject, settings)
+
+
+def _results(batches: Sequence[Batch]) -> np.ndarray:
+    return np.concatenate([np.ravel(_loaded["function"](*batch)) for batch in batches])
+
+
+def _call_seconds(batches: Sequence[Batch], seconds: float) -> float:
+    function, calls, start = _loaded["function"], 0, time.perf_counter()
+    while True:
+        for batch in batches:
+            function(*batch)
+        calls += len(batches)
+        if (elapsed := time.perf_counter() - start) >= seconds:
+            return elapsed / calls
+
+
+def _peak_bytes() -> int:
+    from benchmarks.one_epoch import peak_bytes  # Late: Windows has no `resource`.
+
+    return peak_bytes()
 
 
 def _wait_until_idle() -> None:

@@ -162,7 +162,7 @@ class Workload:
         return x, np.where(rng.random(rows) < 0.2, rng.integers(outputs, size=rows), classes)
 
 
-def _dense(*widths: int, activation: Layer = "relu") -> tuple[Layer, ...]:
+def dense(*widths: int, activation: Layer = "relu") -> tuple[Layer, ...]:
     return tuple(layer for width in widths for layer in (Linear(width), activation))[:-1]
 
 
@@ -176,11 +176,11 @@ def _by_name(*workloads: Workload) -> dict[str, Workload]:
 
 
 def _lenet(first: int = 6, second: int = 16) -> tuple[Layer, ...]:
-    return _pooled(Conv(first, 5), Conv(second, 5)) + _dense(120, 84, 10)
+    return _pooled(Conv(first, 5), Conv(second, 5)) + dense(120, 84, 10)
 
 
 def _cnn(first: int = 32, second: int = 64, hidden: int = 128) -> tuple[Layer, ...]:
-    return _pooled(Conv(first, 3, padding=1), Conv(second, 3, padding=1)) + _dense(hidden, 10)
+    return _pooled(Conv(first, 3, padding=1), Conv(second, 3, padding=1)) + dense(hidden, 10)
 
 
 def _resnet8(first: int = 16, second: int = 32, third: int = 64) -> tuple[Layer, ...]:
@@ -190,11 +190,11 @@ def _resnet8(first: int = 16, second: int = 32, third: int = 64) -> tuple[Layer,
 
 GREY, COLOUR = (1, 28, 28), (3, 32, 32)
 WORKLOADS = _by_name(
-    Workload("tiny", (4,), _dense(32, 16, 4, activation="tanh"), batch_size=32, steps=20_000, loss="mse"),
-    Workload("mlp", (784,), _dense(256, 128, 10), batch_size=128, steps=200),
+    Workload("tiny", (4,), dense(32, 16, 4, activation="tanh"), batch_size=32, steps=20_000, loss="mse"),
+    Workload("mlp", (784,), dense(256, 128, 10), batch_size=128, steps=200),
     Workload("lenet", GREY, _lenet(), batch_size=64, steps=160),
     Workload("cnn", GREY, _cnn(), batch_size=64, steps=20),
-    Workload("wide", (1024,), _dense(2048, 2048, 10), batch_size=256, steps=6),
+    Workload("wide", (1024,), dense(2048, 2048, 10), batch_size=256, steps=6),
     Workload("resnet", COLOUR, _resnet8(), batch_size=64, steps=8),
 )
 
@@ -203,20 +203,20 @@ def _near(name: str, change: str, **fields: Any) -> Workload:
     return replace(WORKLOADS[name], name=f"{name}-{change}", **fields)
 
 
-_STRIDED = (Conv(32, 3, 1, stride=2), "relu", Conv(64, 3, 1, stride=2), "relu", "flatten", *_dense(128, 10))
+_STRIDED = (Conv(32, 3, 1, stride=2), "relu", Conv(64, 3, 1, stride=2), "relu", "flatten", *dense(128, 10))
 _DEPTHWISE = (
     *(Conv(32, 3, 1), "relu", MaxPool(2), Conv(32, 3, 1, groups=32), "relu"),
     *_pooled(Conv(64, 1)),
-    *_dense(128, 10),
+    *dense(128, 10),
 )
 _STEPS_AT_BATCH_1 = {"tiny": 5000, "mlp": 1000, "lenet": 1000, "cnn": 300, "wide": 20, "resnet": 150}
 
 NEIGHBOURS = _by_name(
-    _near("tiny", "odd", input_shape=(5,), layers=_dense(33, 17, 3, activation="tanh"), batch_size=31, steps=5000),
-    _near("mlp", "odd", input_shape=(783,), layers=_dense(257, 131, 11), batch_size=127),
+    _near("tiny", "odd", input_shape=(5,), layers=dense(33, 17, 3, activation="tanh"), batch_size=31, steps=5000),
+    _near("mlp", "odd", input_shape=(783,), layers=dense(257, 131, 11), batch_size=127),
     _near("lenet", "odd", input_shape=(1, 29, 31), layers=_lenet(7, 17), batch_size=63),
     _near("cnn", "odd", input_shape=(1, 27, 29), layers=_cnn(33, 65, 129), batch_size=63),
-    _near("wide", "odd", input_shape=(1023,), layers=_dense(2049, 2047, 11), batch_size=255),
+    _near("wide", "odd", input_shape=(1023,), layers=dense(2049, 2047, 11), batch_size=255),
     _near("resnet", "odd", input_shape=(3, 31, 33), layers=_resnet8(17, 33, 65), batch_size=63),
     _near("lenet", "colour", input_shape=COLOUR),
     _near("cnn", "colour", input_shape=COLOUR),

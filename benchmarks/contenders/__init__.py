@@ -35,6 +35,14 @@ ON_CUDA = PLAIN | _modules({GRAPHS: "torch_graphs"})
 MATMULS = _modules(
     {"PyTorch": "torch_eager", "PyTorch's oneDNN": "torch_onednn", "JAX": "jax_loop", "NumPy": "numpy_blas"}
 )
+STEPS = _modules(
+    {
+        NNJIT: "nnjit_steps",
+        PYTORCH: "torch_steps",
+        f"{COMPILED}: step": "torch_compiled_steps",
+        f"{COMPILED}: step, C++ wrapper": "torch_wrapped_steps",
+    }
+)
 RESNET18 = PLAIN | _modules({"ONNX Runtime": "onnx_runtime"})
 
 
@@ -46,9 +54,9 @@ def variant(name: str) -> str:
     return name.partition(": ")[2]
 
 
-def beside_nnjit(peers: Collection[str]) -> dict[str, str]:
+def beside_nnjit(peers: Collection[str], among: dict[str, str] = ON_CPU) -> dict[str, str]:
     """nnjit, and every variant of these libraries."""
-    return {name: module for name, module in ON_CPU.items() if library(name) in (NNJIT, *peers)}
+    return {name: module for name, module in among.items() if library(name) in (NNJIT, *peers)}
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,13 @@ def _model(net: nj.Module, input_shape: workloads.Shape, settings: Settings, **o
     )
 
 
+def initial_model(workload: workloads.Workload, settings: Settings) -> nj.Model:
+    options = {"loss": workload.loss, "optimizer": nj.optim.Adam(workloads.LEARNING_RATE), "dtype": workload.dtype}
+    model = _model(build_net(workload), workload.input_shape, settings, **options)
+    model.load_state_dict(workload.initial_weights())
+    return model
+
+
 class StopWhen(nj.callbacks.Callback):
     def __init__(self, is_done: Callable[[], bool]) -> None:
         self.is_done = is_done
@@ -59,9 +66,7 @@ class StopWhen(nj.callbacks.Callback):
 
 class Trainer:
     def __init__(self, workload: workloads.Workload, settings: Settings) -> None:
-        options = {"loss": workload.loss, "optimizer": nj.optim.Adam(workloads.LEARNING_RATE), "dtype": workload.dtype}
-        self.model = _model(build_net(workload), workload.input_shape, settings, **options)
-        self.model.load_state_dict(workload.initial_weights())
+        self.model = initial_model(workload, settings)
         self.batch_size = workload.batch_size
         self.x, self.y = workload.data()
 
@@ -78,6 +83,14 @@ class Trainer:
         """One call of `fit`, so that the data goes to the device once, before the first epoch."""
         callbacks = [StopWhen(is_done)]
         self.model.fit(self.x, self.y, epochs=10**9, batch_size=self.batch_size, callbacks=callbacks, verbose=False)
+
+
+def predict(workload: workloads.Workload, settings: Settings) -> Callable[[np.ndarray], np.ndarray]:
+    return initial_model(workload, settings).predict
+
+
+def train_step(workload: workloads.Workload, settings: Settings) -> Callable[[np.ndarray, np.ndarray], float]:
+    return initial_model(workload, settings).train_step
 
 
 class Repeated(nj.Module):

@@ -113,6 +113,25 @@ class Trainer:
             self.fit(epochs=1)
 
 
+def predict(workload: workloads.Workload, settings: Settings) -> Callable[[np.ndarray], np.ndarray]:
+    """With no weight that requires a gradient, a call need not enter `inference_mode`, which takes time."""
+    net = Trainer(workload, settings).net.eval().requires_grad_(False)
+    return lambda x: net(torch.from_numpy(x)).numpy()
+
+
+def train_step(workload: workloads.Workload, settings: Settings) -> Callable[[np.ndarray, np.ndarray], float]:
+    trainer = Trainer(workload, settings)
+
+    def step(x: np.ndarray, y: np.ndarray) -> float:
+        loss = LOSSES[workload.loss](trainer.net(torch.from_numpy(x)), torch.from_numpy(y))
+        loss.backward()
+        trainer.optimizer.step()
+        trainer.optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
 def matmul_chain(size: int, depth: int, settings: Settings) -> Callable[[], np.ndarray]:
     """A function that does `depth` square matmuls, each on the result of the last, and returns the last row."""
     configure(settings)
