@@ -38,6 +38,8 @@ def check_vae(page):
 def check_gan(page):
     np.testing.assert_allclose(page.new_points.mean(0), [2, -1], atol=0.25)
     np.testing.assert_allclose(np.cov(page.new_points.T), [[1, 0.6], [0.6, 0.5]], atol=0.15)
+    slope, _ = page.critic.backward(page.points, np.ones((len(page.points), 1)))
+    assert (slope**2).sum(1).mean() < 0.03  # about 0.3 without the penalty
 
 
 def check_average(page):
