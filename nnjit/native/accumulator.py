@@ -18,6 +18,7 @@ from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import word_at
 from nnjit.backends.cpu.kernels.sparse import add_weighted_rows
 from nnjit.errors import DataError
+from nnjit.graph import Graph
 from nnjit.native import block
 from nnjit.native.block import DEPTH, FAULT
 from nnjit.native.faults import OUT, Fault, X, fail
@@ -37,7 +38,7 @@ from nnjit.native.operands import (
     operand,
     require_writable,
 )
-from nnjit.native.running import ADDRESS, Row, Runner, fits, new_runner, run
+from nnjit.native.running import ADDRESS, NO_HELPERS, Row, Runner, fits, new_runner, run
 from nnjit.nn.network import Network
 from nnjit.ops.sparse import PADDING
 from nnjit.support.options import whole_number
@@ -59,22 +60,19 @@ class Accumulator(Handle):
         cut, device = cut_behind_first_layer(inference_graph(network)), open_device()
         frozen, (width, features), dtype = Frozen(cut.rest, weights), cut.weight.shape, cut.weight.dtype
         weight, bias = device.empty((features, width), dtype), device.empty((width,), dtype)
-        weight[...] = evaluated([cut.weight], weights)[0].T
-        bias[...] = 0 if cut.bias is None else evaluated([cut.bias], weights)[0]
+        weight[...] = evaluated(Graph([], [cut.weight]), weights)[0].T
+        bias[...] = 0 if cut.bias is None else evaluated(Graph([], [cut.bias]), weights)[0]
 
-        def build(head: np.ndarray) -> block.Parts:
-            stack = device.empty((levels, len(cut.rest.inputs), width), dtype)
-            stack[0] = bias
-            layer = Layer(weight, bias, np.zeros(TERMS, np.int64), np.zeros(TERMS, dtype))
-            rest, tables, reached = new_runner(frozen, 1)
-            methods = [
-                (_change, ABSENT, ABSENT, 0, 0, layer, stack, head),
-                (_pop, 0, head),
-                (_evaluate, ABSENT, 0, Row.of(cut.rest.outputs), rest, stack, head),
-            ]
-            return block.Parts(methods, tables, [frozen, reached])
-
-        self._block = block.pack(build)
+        head, stack = block.new_head(), device.empty((levels, len(cut.rest.inputs), width), dtype)
+        stack[0] = bias
+        layer = Layer(weight, bias, np.zeros(TERMS, np.int64), np.zeros(TERMS, dtype))
+        rest, relocations = new_runner(frozen, 1)
+        methods = [
+            (_change, ABSENT, ABSENT, 0, 0, layer, stack, head),
+            (_pop, 0, head),
+            (_evaluate, ABSENT, 0, Row.of(cut.rest.outputs), rest, stack, head),
+        ]
+        self._block = block.pack(head, methods, relocations, shared=[frozen.memory, NO_HELPERS, weight, bias])
 
     @property
     def depth(self) -> int:

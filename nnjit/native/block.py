@@ -4,41 +4,34 @@ It starts with a head, which holds the address of each method's call. A call is 
 the first words of the record are the caller's arguments. Behind the head lie the programs' tables, arenas and
 scratch. The weights lie elsewhere, and all copies share them.
 
-Tables hold absolute addresses, which a copy must shift. To find them, everything is built twice: the words that
-differ are the addresses of what a copy needs its own of.
+Kernels take absolute addresses. Whatever writes one into a table also gives its `Relocation`, so a block knows each
+as an offset from its own start, and a copy shifts them all.
 """
 
 from __future__ import annotations
 
 import array
-import bisect
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from nnjit.backends.cpu import open_device
 from nnjit.backends.cpu.compile import bind, njit
 from nnjit.backends.cpu.intrinsics import call, pause, word_at
 from nnjit.backends.cpu.program import Launch
+from nnjit.backends.cpu.relocation import Relocation, record_relocations
 from nnjit.native.faults import FAULT_WORDS, raise_fault
 from nnjit.native.memory import address_of, copy_bytes, set_word, try_lock, unlock
 
-# The head's words. KEEPER is for `handle`, WEIGHTS and NET for `sync`, and DEPTH for an accumulator.
-LOCK, SIZE, KEEPER, WEIGHTS, NET, DEPTH, FAULT = range(7)
+# The head's words. KEEPER is for `handle`, ORIGIN for `sync`, and DEPTH for an accumulator.
+LOCK, SIZE, KEEPER, ORIGIN, DEPTH, FAULT = range(6)
 METHODS = FAULT + FAULT_WORDS
 HEAD_WORDS = 16
 CLONE = 0  # every block's first method
 ALIGNMENT = 128  # so that the blocks of two threads share no pair of cache lines
-
-
-class Parts(NamedTuple):
-    methods: Sequence[Launch]
-    tables: Sequence[np.ndarray]  # the arrays that hold addresses
-    reached: Any  # every array that those point into, in nested tuples and lists
 
 
 class Block(NamedTuple):
@@ -109,37 +102,33 @@ def _clone(target: int, head: np.ndarray, places: np.ndarray) -> None:
     set_word(target + 8 * KEEPER, 0)
 
 
-def pack(build: Callable[[np.ndarray], Parts]) -> Block:
-    """`build(head)` makes new parts each time, apart from those that copies are to share."""
-    parts, twin = _with_head(build), _with_head(build)
-    head, clone = parts.tables[:2]
-    places = [
-        table.ctypes.data + 8 * index
-        for table, other in zip(parts.tables, twin.tables, strict=True)
-        for index in np.flatnonzero(table.ravel("K") != other.ravel("K")).tolist()
-    ]
-    targets = [ctypes.c_int64.from_address(place).value for place in places]
-    pieces = _Pieces([*parts.tables, *_arrays_in([parts.methods, parts.reached])])
-    offsets = pieces.lay_out([head.ctypes.data, *places, *targets])
+def new_head() -> np.ndarray:
+    return np.zeros(HEAD_WORDS, np.int64)
 
-    shifted = np.array(offsets[1 : 1 + len(places)], np.int64)
-    clone[:] = _call_of((_clone, 0, head, shifted))
-    head[SIZE] = pieces.size
-    memory = pieces.gathered()
-    memory.view(np.int64)[shifted // 8] = memory.ctypes.data + np.array(offsets[1 + len(places) :])
+
+def pack(
+    head: np.ndarray, methods: Sequence[Launch], relocations: Iterable[Relocation], shared: Sequence[np.ndarray]
+) -> Block:
+    """A block of all that `methods` reach, apart from the memory behind the arrays that its copies are to share.
+
+    `relocations` has the addresses in the tables among the methods' arguments, and in the tables that those lead to.
+    """
+    unknown_places = np.zeros(1, np.int64)
+    launches = [(_clone, 0, head, unknown_places), *methods]
+    calls, relocations = list(map(_call_of, launches)), list(relocations)
+    for number, (launch, words) in enumerate(zip(launches, calls, strict=True), METHODS):
+        head[number] = words.ctypes.data
+        relocations += [Relocation(head, number, words), *record_relocations(words, 1, launch[1:])]
+
+    outside, layout = {id(_base(array)) for array in (*shared, unknown_places)}, _Layout(head)
+    moved = [each for each in relocations if id(_base(each.target)) not in outside]
+    places = np.array([layout.offset(table, table.ctypes.data + 8 * index) for table, index, _ in moved], np.int64)
+    offsets = np.array([layout.offset(target, int(table.flat[index])) for table, index, target in moved], np.int64)
+    calls[CLONE][:], head[SIZE] = _call_of((_clone, 0, head, places)), layout.size
+    memory = layout.gathered()
+    memory.view(np.int64)[places // 8] = memory.ctypes.data + offsets
     _python_gate()
-    return Block(memory.ctypes.data, memory, (parts, shifted))
-
-
-_NO_PLACES = np.zeros(1, np.int64)  # until they are known; the same in both builds, since copies share the list
-
-
-def _with_head(build: Callable[[np.ndarray], Parts]) -> Parts:
-    head = np.zeros(HEAD_WORDS, np.int64)
-    parts = build(head)
-    calls = [_call_of(launch) for launch in [(_clone, 0, head, _NO_PLACES), *parts.methods]]
-    head[METHODS : METHODS + len(calls)] = [each.ctypes.data for each in calls]
-    return parts._replace(tables=[head, *calls, *parts.tables])
+    return Block(memory.ctypes.data, memory, (shared, places))
 
 
 def _call_of(launch: Launch) -> np.ndarray:
@@ -147,42 +136,31 @@ def _call_of(launch: Launch) -> np.ndarray:
     return np.array([entry, *record], np.int64)
 
 
-def _arrays_in(nested: Any) -> Iterator[np.ndarray]:
-    if isinstance(nested, np.ndarray):
-        yield nested
-    elif isinstance(nested, tuple | list):
-        for item in nested:
-            yield from _arrays_in(item)
+def _base(view: np.ndarray) -> np.ndarray:
+    """The array that owns a view's memory."""
+    link: Any = view
+    while (link := getattr(link, "base", None)) is not None:  # `as_strided` puts another kind of object between
+        view = link if isinstance(link, np.ndarray) else view
+    return view
 
 
-class _Pieces:
-    """The allocations behind some arrays, of which those that are pointed into get a place in the block."""
+class _Layout:
+    """Allocations end to end, the head first. Each keeps its alignment."""
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self.size = 0
-        self._bounds = sorted({byte_bounds(self._owner(each)) for each in arrays})
-        self._offsets: dict[tuple[int, int], int] = {}
+    def __init__(self, head: np.ndarray) -> None:
+        self.size = head.nbytes
+        self._placed = {id(head): (head, 0)}
 
-    @staticmethod
-    def _owner(view: np.ndarray) -> np.ndarray:
-        while isinstance(view.base, np.ndarray):
-            view = view.base
-        return view
-
-    def lay_out(self, addresses: Sequence[int]) -> list[int]:
-        """The offset of each address in the block. The first one's is 0."""
-        offsets = []
-        for address in addresses:
-            start, end = piece = self._bounds[bisect.bisect(self._bounds, address, key=lambda piece: piece[0]) - 1]
-            assert start <= address <= end, "a table points outside the arrays of its program"
-            if piece not in self._offsets:
-                self._offsets[piece] = self.size + (start % ALIGNMENT if self._offsets else 0)
-                self.size = -(-(self._offsets[piece] + end - start) // ALIGNMENT) * ALIGNMENT
-            offsets.append(self._offsets[piece] + address - start)
-        return offsets
+    def offset(self, array: np.ndarray, address: int) -> int:
+        """Where an address in the memory behind `array` comes to lie."""
+        base = _base(array)
+        if id(base) not in self._placed:
+            start = self.size + base.ctypes.data % ALIGNMENT
+            self._placed[id(base)], self.size = (base, start), -(-(start + base.nbytes) // ALIGNMENT) * ALIGNMENT
+        return self._placed[id(base)][1] + address - base.ctypes.data
 
     def gathered(self) -> np.ndarray:
         memory = open_device().allocate(self.size)
-        for (start, end), offset in self._offsets.items():
-            ctypes.memmove(memory.ctypes.data + offset, start, end - start)
+        for base, start in self._placed.values():
+            ctypes.memmove(memory.ctypes.data + start, base.ctypes.data, base.nbytes)
         return memory

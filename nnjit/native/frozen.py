@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nnjit import ops
 from nnjit.backends.cpu import open_device
 from nnjit.backends.device import Settings
-from nnjit.backends.reference import interpret, widened
+from nnjit.backends.reference import interpret
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.lookups import lookups
 from nnjit.compiler.memory import Arena
@@ -29,6 +30,8 @@ from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
 from nnjit.ops.index import IndexRange
 
+_identities: WeakKeyDictionary[Network, bytes] = WeakKeyDictionary()
+
 
 def inference_graph(network: Network) -> Graph:
     """The net's outputs, over a symbolic batch and with no layer tied to a device."""
@@ -39,20 +42,22 @@ def inference_graph(network: Network) -> Graph:
     return Graph(inputs, outputs, trace.effects)
 
 
-def identity(graph: Graph) -> int:
-    """A word that is the same for graphs that differ only in the values of their variables."""
-    encode = Describer()
-    digest = hashlib.sha256(json.dumps(encode(graph)).encode())
-    for constant in encode.arrays.values():
-        digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+def identity(network: Network) -> bytes:
+    """The same for nets that infer alike, given the same weights. It is worked out once for each."""
+    if network not in _identities:
+        encode = Describer()
+        digest = hashlib.sha256(json.dumps(encode(inference_graph(network))).encode())
+        for constant in encode.arrays.values():
+            digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
+        _identities[network] = digest.digest()
+    return _identities[network]
 
 
-def evaluated(values: Sequence[Value], weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """Values that depend on no input, computed in float64."""
-    graph = Graph([], values)
-    variables = {node.op: widened(weights[node.op.path]) for node in graph.nodes if isinstance(node.op, Ref)}
-    return interpret(graph, [], variables)
+def evaluated(graph: Graph, weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The outputs of a graph that has no inputs, computed in float64."""
+    refs = {node.op for node in graph.nodes if isinstance(node.op, Ref)}
+    # In row-major order, since the rounding of NumPy's sums follows the layout.
+    return interpret(graph, [], {ref: np.asarray(weights[ref.path], order="C") for ref in refs})
 
 
 class Frozen:
@@ -68,8 +73,18 @@ class Frozen:
             if isinstance(node.op, Ref):
                 storage = Storage(open_device(), self.memory, offsets[node.op])
                 engine.store.bind(node.op, engine.best_location(node.output, placed), storage)
-        for variable, contents in zip(sources, evaluated(list(sources.values()), weights), strict=True):
-            engine.store.write(variable, contents)
+        self._copied = {ref: op.path for ref, value in sources.items() if isinstance(op := value.node.op, Ref)}
+        self._computed = [ref for ref in sources if ref not in self._copied]
+        self._computation = Graph([], map(sources.__getitem__, self._computed))
+        self.load(weights)
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Fill `memory` from these weights, which may lie in any layout. The plans stay as they are."""
+        store = self._engine.store
+        for ref, contents in zip(self._computed, evaluated(self._computation, weights), strict=True):
+            store.write(ref, contents)
+        for ref, path in self._copied.items():
+            store.write(ref, weights[path])
 
     def plan(self, rows: int) -> tuple[Plan, list[IndexRange]]:
         """Its outputs are the net's and then each lookup's indices, all flat so that they lie in row-major order."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
+from nnjit.compiler.store import STORE
 from nnjit.errors import DataError
 from nnjit.native import block
 from nnjit.native.faults import OUT, OUTS, XS, Fault, X, fail
@@ -25,10 +27,23 @@ from nnjit.native.operands import (
     operand,
     require_writable,
 )
-from nnjit.native.running import Row, Runner, fill_inputs, fits, new_runner, run
+from nnjit.native.running import NO_HELPERS, Row, Runner, fill_inputs, fits, new_runner, run
 from nnjit.nn.network import Network
+from nnjit.runtime.variables import Variable
+from nnjit.support.interruptions import ctrl_c_delayed, fork_delayed
 
 PREDICT, PREDICT_BATCH = 1, 2
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `sync` needs, which a predictor and all its copies share."""
+
+    net: bytes  # its `identity`
+    frozen: Frozen
+
+
+_origins: WeakValueDictionary[int, Origin] = WeakValueDictionary()  # a copy from `@njit` code knows only this key
 
 
 class Predictor(Handle):
@@ -41,18 +56,15 @@ class Predictor(Handle):
         graph = inference_graph(network)
         frozen, rows = Frozen(graph, weights), (Row.of(graph.inputs), Row.of(graph.outputs))
         group_rows = rows_in_a_group(graph, network.widest_row)
-
-        def build(head: np.ndarray) -> block.Parts:
-            (single, tables, reached), (group, more_tables, more) = (new_runner(frozen, n) for n in (1, group_rows))
-            head[block.WEIGHTS], fault = frozen.memory.ctypes.data, head[block.FAULT :]
-            methods = [
-                (_predict, ABSENT, ABSENT, *rows, single, fault),
-                (_predict_batch, ABSENT, ABSENT, *rows, single, group, fault),
-            ]
-            return block.Parts(methods, tables + more_tables, [frozen, reached, more])
-
-        self._block = block.pack(build)
-        self._block.head[block.NET] = identity(graph)
+        (single, relocations), (group, more) = new_runner(frozen, 1), new_runner(frozen, group_rows)
+        head, origin = block.new_head(), Origin(identity(network), frozen)
+        _origins[id(origin)], head[block.ORIGIN], fault = origin, id(origin), head[block.FAULT :]
+        methods = [
+            (_predict, ABSENT, ABSENT, *rows, single, fault),
+            (_predict_batch, ABSENT, ABSENT, *rows, single, group, fault),
+        ]
+        packed = block.pack(head, methods, relocations + more, shared=[frozen.memory, NO_HELPERS])
+        self._block = packed._replace(shared=(packed.shared, origin))
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
         """Write the output for one sample into `out`. Only their sizes and dtypes matter, and not their shapes."""
@@ -68,11 +80,17 @@ class Predictor(Handle):
         """Take the weights of a model of the same net. Copies take them too, so none should be running."""
         if not hasattr(model, "_network"):
             raise DataError(f"`sync` takes a model, but got a {type(model).__name__}.")
-        graph, head = inference_graph(model._network), self._block.head
-        if identity(graph) != head[block.NET]:
+        origin = _origins[self._block.head[block.ORIGIN]]
+        if identity(model._network) != origin.net:
             raise DataError("This predictor was made for another net, or another dtype. Call `model.predictor()`.")
-        memory = Frozen(graph, model.state_dict()).memory
-        ctypes.memmove(head[block.WEIGHTS], memory.ctypes.data, memory.nbytes)
+        with model._changing, fork_delayed(), ctrl_c_delayed():
+            origin.frozen.load({name: _on_host(weight) for name, weight in model.weights.items()})
+
+
+def _on_host(weight: Variable) -> np.ndarray:
+    """Itself where it can be, since a model on the CPU keeps it in the layout that a predictor does."""
+    array = STORE.array(weight._ref)
+    return array if isinstance(array, np.ndarray) else weight.numpy()
 
 
 @njit

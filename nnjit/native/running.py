@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import word_at
+from nnjit.backends.cpu.relocation import Relocation
 from nnjit.backends.cpu.runner import BUDGET, POOL, RAISED, ROW, STOP, run_stages
 from nnjit.graph import Value
 from nnjit.native.faults import Fault, fail
@@ -48,21 +49,26 @@ class Runner(NamedTuple):
     budget: int
 
 
-def new_runner(frozen: Frozen, rows: int) -> tuple[Runner, list[np.ndarray], list[Any]]:
-    """With it, the `tables` and what is `reached`, for a block's `Parts`."""
+def new_runner(frozen: Frozen, rows: int) -> tuple[Runner, list[Relocation]]:
+    """With it, the addresses in its tables. Its copies may share `frozen.memory` and `NO_HELPERS`."""
     plan, ranges = frozen.plan(rows)
     (inputs, results), count = plan.ends, len(frozen.graph.outputs)
-    lookups = [(x.ctypes.data, x.size, *own[1:]) for x, own in zip(results[count:], ranges, strict=True)]
-    ends = [
-        [(x.ctypes.data, x.size // rows, KINDS[x.dtype], x.itemsize) for x in xs] for xs in (inputs, results[:count])
-    ]
-    tables = [np.array(table, np.int64).reshape(-1, 4) for table in (*ends, lookups)]
     programs: list[Any] = plan.programs
+    relocations = [each for program in programs for each in program.relocations()]
+
+    def table(arrays: Sequence[np.ndarray], columns: Iterable[tuple[Any, ...]]) -> np.ndarray:
+        words = np.array([(x.ctypes.data, *own) for x, own in zip(arrays, columns, strict=True)], np.int64)
+        relocations.extend(Relocation(words, 4 * row + ADDRESS, x) for row, x in enumerate(arrays))
+        return words.reshape(-1, 4)
+
+    def ends(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return table(arrays, ((x.size // rows, KINDS[x.dtype], x.itemsize) for x in arrays))
+
+    lookups = table(results[count:], ((x.size, *own[1:]) for x, own in zip(results[count:], ranges, strict=True)))
     stages = programs[0].table if programs else np.zeros((0, 3), np.int64)
     budget = NO_LIMIT if STOP in stages[:, 1] else len(stages)  # a table with jumps ends in a stop
-    runner = Runner(rows, tables[0], tables[1], tables[2], NO_HELPERS, stages, np.zeros(3, np.int64), budget)
-    tables += [table for program in programs for table in program.address_tables]
-    return runner, tables, [plan, inputs, results, *(program.launches for program in programs)]
+    cursor = np.zeros(3, np.int64)
+    return Runner(rows, ends(inputs), ends(results[:count]), lookups, NO_HELPERS, stages, cursor, budget), relocations
 
 
 @njit

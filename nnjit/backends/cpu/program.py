@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnjit.backends.cpu.compile import bind, raise_failure
+from nnjit.backends.cpu.relocation import Relocation, record_relocations
 from nnjit.backends.cpu.runner import (
     BUDGET,
     JUMP,
@@ -62,6 +63,7 @@ class CpuProgram(Program):
         self._stages: list[list[list[Launch]]] = []  # these keep the arrays alive
         self._cursor = np.zeros(5, np.int64)
         self._other_rows: dict[int, list[int]] = {}  # jumps and stops, by their places in the table
+        self._predicates: dict[int, np.ndarray] = {}  # by the place of the jump
         self._blocks: list[tuple[int | None, list[list[int]]]] = []  # where each starts over, and its jumps out
         self._python: dict[int, Callable[[], None]] = {}  # by the place of the stop
         self._last_target = 0  # the last place that a jump may lead to, where a new stage must start
@@ -84,10 +86,11 @@ class CpuProgram(Program):
         self._add_row(0, STOP)
 
     def jump(self, op: Jump, *predicate: np.ndarray) -> None:
-        """Record the start of a block, a way out of it, or its end. The caller keeps the predicate alive."""
+        """Record the start of a block, a way out of it, or its end."""
         if isinstance(op, Enter):
             self._blocks.append((len(self._stages) if op.repeats else None, []))
         elif isinstance(op, Leave):
+            self._predicates[len(self._stages)] = predicate[0]
             self._blocks[-1][1].append(self._add_row(predicate[0].ctypes.data, JUMP_IF if op.when else JUMP_UNLESS))
         else:
             start, ways_out = self._blocks.pop()
@@ -136,12 +139,25 @@ class CpuProgram(Program):
         table = np.column_stack([self._shards.ctypes.data + 8 * (counts.cumsum() - counts), counts, 0 * counts])
         for place, row in self._other_rows.items():
             table[place] = row
-        self.table, self.address_tables = table, [table, self._shards, self._calls]
+        self.table = table
         self._rows, self.nbytes = len(table), self.nbytes + self._calls.nbytes
         self._helpers = int(counts.max(initial=1)) - 1
         self._run = native(run_stages, POOL.state, table, self._cursor)
         # Whether or not this shape needs them, so that a larger one compiles nothing.
         POOL.grow(self.settings.threads - 1)
+
+    def relocations(self) -> Iterator[Relocation]:
+        """Every address in the tables of a finished program that has not been stripped."""
+        for place in range(self._rows):
+            if (target := self._predicates.get(place) if place in self._other_rows else self._shards) is not None:
+                yield Relocation(self.table, place * self.table.shape[1], target)
+        word = 0
+        for number, shard in enumerate(itertools.chain.from_iterable(self._stages)):
+            yield Relocation(self._shards, number, self._calls)
+            for _, *arguments in shard:
+                yield from record_relocations(self._calls, word + 2, tuple(arguments))
+                word += int(self._calls[word + 1]) // 8
+            word += 1
 
     def strip(self) -> None:
         """The launches are many small views. Only the memory behind them has to stay."""
