@@ -6,7 +6,8 @@ import re
 import warnings
 
 from nnjit.backends import cuda
-from nnjit.backends.device import Device
+from nnjit.backends.cuda.array import DeviceArray
+from nnjit.backends.device import Array, Device
 from nnjit.errors import DeviceError
 from nnjit.support import launcher
 from nnjit.support.interruptions import delays_fork
@@ -28,6 +29,11 @@ def open_device(name: str) -> Device:
         return cuda.open_device(int(index or 0))
     importlib.import_module("nnjit.backends.cpu.kernels")  # only now, since it loads Numba
     return importlib.import_module("nnjit.backends.cpu").open_device()
+
+
+def holder_of(array: Array) -> Device:
+    """The device in whose memory an array lies."""
+    return open_device(f"cuda:{array.owner.device_index}" if isinstance(array, DeviceArray) else "cpu")
 
 
 @delays_fork

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Array, Settings
-from nnjit.backends.devices import canonical
+from nnjit.backends.devices import canonical, holder_of
 from nnjit.backends.layouts import natural
 from nnjit.backends.reference import interpret
 from nnjit.compiler.memory import plan_memory
@@ -128,17 +128,17 @@ class Interpreted:
         self._graph, self._store, self._written = graph, store, _committed(graph)
         self._read = {node.op for node in graph.nodes if isinstance(node.op, Ref)}
 
-    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, *inputs: Array) -> list[np.ndarray]:
         variables = {ref: self._store.read(ref) for ref in self._read}
-        outputs = interpret(self._graph, inputs, variables)
+        outputs = interpret(self._graph, [holder_of(x).read(x) for x in inputs], variables)
         with ctrl_c_delayed() if self._written else nullcontext(), np.errstate(over="ignore"):
             for ref in self._written:
                 self._store.write(ref, variables[ref])
         return outputs
 
-    def into(self, targets: Sequence[np.ndarray], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
         for target, output in zip(targets, self(*inputs), strict=True):
-            target[...] = output
+            holder_of(target).write(target, output)
         return list(targets)
 
     def repeat(self, times: int) -> None:

@@ -20,7 +20,7 @@ class EngineChoice:
 
     def __call__(self, traced: Traced) -> Engine:
         plain, states = self._plain, model_states(traced)
-        if not isinstance(plain, NativeEngine) or not (states or traced.writes):
+        if not isinstance(plain, NativeEngine) or not (states or traced.writes or traced.gpu):
             return plain
         device, settings = plain.placer.default, plain.settings
         if device == "auto" and any(state.home == "reference" for state in states.values()):
@@ -35,6 +35,8 @@ class EngineChoice:
                 for layer, own in state.layer_devices.items()
             }
             engine.placer.kept = AutoDevices(layers, next(iter(states.values())).home)
+        elif traced.gpu:
+            engine.placer.kept = AutoDevices({}, traced.gpu)
         return engine
 
 

@@ -10,20 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from nnjit.backends.device import Array
 from nnjit.compiler.pool import Pool
 from nnjit.compiler.settings import checked_settings
 from nnjit.display.tables import Report
-from nnjit.graph import Spec, Value, scope
-from nnjit.graph.trace import TRACE
+from nnjit.errors import DataError, TraceError
+from nnjit.graph import Value, scope
+from nnjit.graph.trace import TRACE, at_users_line
 from nnjit.graph.tree import Structure, flatten
 from nnjit.ops.dispatch import DTYPES
 from nnjit.programs import function_state
 from nnjit.programs.engines import EngineChoice
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed, with_lists_as_arrays
 from nnjit.programs.traces import Signature, Traces, Variant
+from nnjit.runtime.exchange import Exchange, traced_spec
 from nnjit.runtime.executor import Executor, Traced
 from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
-from nnjit.support.options import checked_path, function_name
+from nnjit.support.options import checked_path, function_name, listed
 from nnjit.training.building import checked_seed
 from nnjit.training.inspection.reports import explain_graph
 from nnjit.training.parallel.saving import writing_once
@@ -54,21 +57,51 @@ class Function(Trainable):
         self._plain_signatures: dict[Hashable, Signature] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arrays: Sequence[Any] = args
+        key = None if kwargs or TRACE.get() else _plain_key(args)
+        if (signature := self._plain_signatures.get(key)) is not None:
+            return self._run(signature, args, self._executor.run)
+        leaves, structure = _flattened(args, kwargs)
+        if is_traced(leaves):
+            with scope(device=None if self._device in ("auto", "reference") else self._device):
+                return self._apply(structure, as_values(leaves, _names(structure)))
+        exchange = Exchange(self._device, may_download=True)
+        arrays = _arrays(leaves, structure, exchange)
+        run = functools.partial(exchange.run, self._executor) if exchange.gpu else self._executor.run
+        return self._run(self._signature(structure, arrays, key), arrays, run)
+
+    def into(self, outs: Any, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
+        """Call the function, write its results into `outs`, and return `outs`.
+
+        With all arrays on a GPU, nothing is copied to or from the host, and the call returns once the work is queued.
+        One that can diverge does wait, to see whether it has; `outs` are written either way.
+
+        Args:
+            outs: nested as the results are, and of their shapes and dtypes: NumPy arrays, or C-contiguous ones that
+                have `__cuda_array_interface__`. They may be among the arguments.
+            stream: a CUDA stream, or its handle. The call comes after the work that it has, and before its later work.
+                So it does for the default stream, and for any that an array's interface names.
+        """
+        exchange, arrays = Exchange(self._device, stream), args
         key = None if kwargs or TRACE.get() else _plain_key(args)
         if (signature := self._plain_signatures.get(key)) is None:
             leaves, structure = _flattened(args, kwargs)
             if is_traced(leaves):
-                with scope(device=None if self._device in ("auto", "reference") else self._device):
-                    return self._apply(structure, as_values(leaves, _names(structure)))
-            arrays = typed(leaves, _names(structure))
+                raise TraceError(at_users_line(f"`into` cannot be traced; call `{self._name}` and use its results."))
+            arrays = tuple(_arrays(leaves, structure, exchange))
             signature = self._signature(structure, arrays, key)
-        return self._run(signature, arrays)
+
+        def run(variant: Variant, trace: Callable[[], Traced], arrays: Sequence[Array]) -> None:
+            targets = exchange.targets(_named_outs(outs, variant.traced.results, self._name))
+            exchange.run(self._executor, variant, trace, arrays, targets)
+
+        self._run(signature, arrays, run)
+        return outs
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """The kernels, jumps, calls and transfers that a call with these arguments would run. Nothing is compiled."""
-        leaves, structure = _flattened(args, kwargs)
-        traced = self._variant(self._signature(structure, typed(leaves, _names(structure)))).traced
+        (leaves, structure), exchange = _flattened(args, kwargs), Exchange(self._device, may_download=True)
+        arrays = _arrays(leaves, structure, exchange)
+        traced = exchange.adapted(self._variant(self._signature(structure, arrays)).traced, arrays)
         what = f"`{self._name}` of {[value.spec for value in traced.graph.inputs]}"
         return explain_graph(self._executor.placing_engine(traced), traced.graph, what)
 
@@ -101,21 +134,22 @@ class Function(Trainable):
         return vars(self).setdefault("_executor", made)
 
     def _signature(self, structure: Structure, arrays: Sequence[Any], key: Hashable = None) -> Signature:
-        signature = self._traces.signature(structure, tuple(Spec(array.shape, array.dtype) for array in arrays))
+        signature = self._traces.signature(structure, tuple(map(traced_spec, arrays)))
         if key is not None and all(dtype in PLAIN_DTYPES for dtype in key[1::2]):  # type: ignore[index]
             if len(self._plain_signatures) >= Traces.MOST_SIGNATURES:
                 self._plain_signatures.clear()
             self._plain_signatures[key] = signature
         return signature
 
-    def _run(self, signature: Signature, arrays: Sequence[Any], targets: Sequence[Any] | None = None) -> Any:
+    def _run(self, signature: Signature, arrays: Sequence[Array], run: Callable[..., Any]) -> Any:
+        """`run` takes a plan's key, the function that traces it and the arrays, as `Executor.run` does."""
         while True:
             variant = self._variant(signature)
             if not variant.locked:
-                return self._executor.run(variant, variant.trace, arrays, targets)
+                return run(variant, variant.trace, arrays)
             with variant:
                 if variant.is_current():  # another thread may have moved a model before it let go
-                    return self._executor.run(variant, variant.trace, arrays, targets)
+                    return run(variant, variant.trace, arrays)
 
     def _variant(self, signature: Signature) -> Variant:
         for variant in signature.variants:
@@ -183,6 +217,33 @@ def _flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], 
     return flatten((tuple(map(with_lists_as_arrays, args)), named))
 
 
+def _arrays(leaves: Sequence[Any], structure: Structure, exchange: Exchange) -> list[Array]:
+    """The arguments as arrays. Those on a GPU stay there, and only lend their dtypes to Python's floats."""
+    names = _names(structure)
+    borrowed = list(map(exchange.argument, leaves, names))
+    on_host = typed(
+        [x if own is None else np.zeros((), own.dtype) for x, own in zip(leaves, borrowed, strict=True)], names
+    )
+    return [x if own is None else own for x, own in zip(on_host, borrowed, strict=True)]
+
+
+def _named_outs(outs: Any, results: Structure, function: str) -> dict[str, Any]:
+    """An array for each result, in order. A list may stand for a tuple, and a dict's keys may be in any order."""
+    leaves, structure = flatten(outs, results)
+    names = _out_names(structure)
+    if names != (expected := _out_names(results)):
+        raise DataError(
+            f"`outs` must be nested as the results of `{function}` are, with {listed(expected) or 'no array'}, "
+            f"but it has {listed(names) or 'none'}."
+        )
+    return dict(zip(names, leaves, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _out_names(structure: Structure) -> tuple[str, ...]:
+    return tuple(structure.paths("outs"))
+
+
 @functools.lru_cache(maxsize=256)
 def _names(structure: Structure) -> tuple[str, ...]:
     args, kwargs = structure.parts
@@ -210,7 +271,7 @@ def function(
     Arguments and results may be nested in tuples, lists and dicts. `fn` is traced once for each set of shapes and
     dtypes, and again if a model that it uses is frozen, moved or given another optimizer. Models and variables are
     live; what else it reads is fixed when it is traced. Called while something else is traced, it becomes part of
-    that, and a device that it names is kept.
+    that, and a device that it names is kept. Arguments may also be arrays on a GPU, which "auto" then chooses.
 
     Args:
         seed: decides the random numbers that have no seed of their own, and the shuffling in `nj.fit`. The other

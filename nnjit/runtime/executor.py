@@ -34,6 +34,7 @@ class Traced(NamedTuple):
     variables: list[Variable]  # in the order of their first use
     owners: list[Any]  # see `Call`
     can_diverge: bool
+    gpu: str | None = None  # where the caller's arrays are, if any is on a GPU
 
     @property
     def writes(self) -> bool:

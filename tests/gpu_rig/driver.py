@@ -4,6 +4,7 @@ Unlike the real one, it reports a kernel's fault from the launch itself, with th
 """
 
 import ctypes
+import functools
 import itertools
 import os
 import threading
@@ -19,11 +20,11 @@ Handle = Address = c_uint64
 IntOut, WordOut = POINTER(c_int), POINTER(c_uint64)
 
 FIRST_CONTEXT = 0x1000  # device n's primary context is this plus n
-DEFAULT_STREAMS = (0, 1, 2)  # none, legacy and per-thread
+LEGACY_STREAMS, PER_THREAD_STREAM = (0, 1), 2
+NON_BLOCKING = 1
 GLOBAL_CAPTURE, RELAXED_CAPTURE = 0, 2
 
 _objects = {}
-_streams = []
 _handles = itertools.count(0x10000, 0x10)
 _thread = threading.local()
 _initialised_by = None
@@ -35,14 +36,30 @@ def _register(thing):
     return handle
 
 
-def _find(handle, kind):
+def _find(handle, kind, any_context=False):
     """The object behind a handle, which must belong to the current context."""
     thing = _objects.get(handle)
     if not isinstance(thing, kind):
         raise Refusal("INVALID_HANDLE", f"{handle:#x} is not a {kind.__name__}")
-    if getattr(thing, "device", None) not in (None, _current_device()):
+    if not any_context and getattr(thing, "device", None) not in (None, _current_device()):
         raise Refusal("INVALID_CONTEXT", f"this {kind.__name__} belongs to another context")
     return thing
+
+
+def _stream(handle):
+    if handle in LEGACY_STREAMS:
+        return machine.legacy_streams[_current_device()]
+    if handle != PER_THREAD_STREAM:
+        return _find(handle, Stream)
+    own = vars(_thread).setdefault("streams", {})
+    if _current_device() not in own:
+        own[_current_device()] = _new_stream(blocking=True)
+    return own[_current_device()]
+
+
+def _new_stream(blocking):
+    machine.streams.append(Stream(_current_device(), blocking))
+    return machine.streams[-1]
 
 
 def _contexts():
@@ -59,7 +76,7 @@ def _current_device():
 
 def _forbid_during_capture(action):
     """For calls that CUDA deems unsafe. It lets them pass in a relaxed capture; this is stricter."""
-    for stream in _streams:
+    for stream in machine.streams:
         capture = stream.capture
         if capture and (capture.mode == GLOBAL_CAPTURE or capture.thread == threading.get_ident()):
             stream.forbid_capture(action)
@@ -211,7 +228,7 @@ def cuPointerGetAttribute(value: IntOut, attribute: c_int, address: Address):
 
 
 def _copy(kind, target, source, nbytes, stream, *, on_device, on_host=None):
-    stream = _find(stream, Stream)
+    stream = _stream(stream)
 
     def check():
         for address in on_device:
@@ -249,31 +266,74 @@ def cuMemcpyDtoDAsync(target: Address, source: Address, nbytes: c_size_t, stream
 
 @entry_point
 def cuStreamCreate(stream: WordOut, flags: c_uint):
-    _streams.append(Stream(_current_device()))
-    stream[0] = _register(_streams[-1])
+    stream[0] = _register(_new_stream(blocking=not flags & NON_BLOCKING))
+
+
+@entry_point
+def cuStreamDestroy(handle: Handle):
+    """The work that it has is still done."""
+    stream = _find(handle, Stream)
+    stream.drain()
+    machine.streams.remove(stream)
+    del _objects[handle]
 
 
 @entry_point
 def cuStreamSynchronize(handle: Handle):
     counters["synchronisations"] += 1
-    if handle not in DEFAULT_STREAMS:  # nothing can be queued on those
-        stream = _find(handle, Stream)
-        stream.forbid_capture("synchronising")
-        stream.drain()
+    stream = _stream(handle)
+    stream.forbid_capture("synchronising")
+    stream.submit(_nothing, at_once=True)
+
+
+@entry_point
+def cuStreamQuery(handle: Handle):
+    stream = _stream(handle)
+    stream.forbid_capture("querying")
+    if stream.pending:
+        raise Refusal("NOT_READY", "the stream has work pending")
+
+
+@entry_point
+def cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint):
+    """It waits for what the event holds now, whatever that records later. The event may be another device's."""
+    stream, event = _uncaptured(stream), _find(event, Event, any_context=True)
+    if flags:
+        raise Refusal("INVALID_VALUE", "a wait takes flags only during a capture")
+    counters["stream waits"] += 1
+    if earlier := event.stream:
+        stream.enqueue(functools.partial(earlier.drain, until=event.position))
 
 
 @entry_point
 def cuEventCreate(event: WordOut, flags: c_uint):
-    _current_device()
-    event[0] = _register(Event())
+    counters["events"] += 1
+    event[0] = _register(Event(_current_device()))
 
 
 @entry_point
 def cuEventRecord(event: Handle, stream: Handle):
-    event, stream = _find(event, Event), _find(stream, Stream)
-    if stream.capture:
+    event, stream = _find(event, Event), _uncaptured(stream)
+    if isinstance(stream, machine.LegacyStream):
+        stream.enqueue(_nothing)  # so that the event has the blocking streams' work too
+    event.stream, event.position = stream, stream.end
+
+
+@entry_point
+def cuEventQuery(event: Handle):
+    event = _find(event, Event, any_context=True)
+    if event.stream and event.stream.finished < event.position:
+        raise Refusal("NOT_READY", "the event has work pending")
+
+
+def _uncaptured(handle):
+    if (stream := _stream(handle)).capture:
         raise Refusal("NOT_SUPPORTED", "the stand-in driver does not capture events")
-    event.stream, event.position = stream, stream.finished + len(stream.pending)
+    return stream
+
+
+def _nothing():
+    pass
 
 
 @entry_point
@@ -367,7 +427,7 @@ def cuLaunchCooperativeKernel(
 def _launch(function, grid, block, shared, stream, parameters):
     work = _find(function, Function).launch(grid, block, shared, parameters)
     counters["launches"] += 1
-    _find(stream, Stream).submit(work, at_once=True)
+    _stream(stream).submit(work, at_once=True)
 
 
 @entry_point
@@ -426,7 +486,7 @@ def cuGraphExecDestroy(executable: Handle):
 
 @entry_point
 def cuGraphLaunch(executable: Handle, stream: Handle):
-    graph, stream = _find(executable, ExecutableGraph), _find(stream, Stream)
+    graph, stream = _find(executable, ExecutableGraph), _stream(stream)
     stream.forbid_capture("launching a graph")
     counters["replays"] += 1
     for work in graph.work:

@@ -100,9 +100,10 @@ class Capture:
 
 @dataclass(eq=False)
 class Stream:
-    """Copies wait here until something needs them done, which exposes a buffer that is reused too soon."""
+    """Copies wait here until something needs them done, which exposes a missing wait or a buffer reused too soon."""
 
     device: int
+    blocking: bool = True  # whether it keeps in order with the legacy default stream
     pending: collections.deque = field(default_factory=collections.deque)
     finished: int = 0
     capture: Capture | None = None
@@ -112,15 +113,26 @@ class Stream:
             self.finished += 1
             self.pending.popleft()()
 
+    @property
+    def end(self):
+        return self.finished + len(self.pending)
+
+    def wait_for(self, other, position):
+        if other is not self and other.finished < position:
+            self.pending.append(lambda: other.drain(until=position))
+
     def submit(self, work, *, at_once):
         if self.capture:
             if self.capture.invalidated:
                 raise Refusal("STREAM_CAPTURE_INVALIDATED", "an earlier call spoiled this capture")
             self.capture.graph.work.append(work)
             return
-        self.pending.append(work)
+        self.enqueue(work)
         if at_once:
             self.drain()
+
+    def enqueue(self, work):
+        self.pending.append(work)
 
     def forbid_capture(self, action):
         if self.capture:
@@ -128,8 +140,25 @@ class Stream:
             raise Refusal("STREAM_CAPTURE_UNSUPPORTED", f"{action} is not allowed during a capture")
 
 
+class LegacyStream(Stream):
+    """What is queued here waits for the blocking streams of its device, and they then wait for it."""
+
+    def enqueue(self, work):
+        others = [stream for stream in streams if stream.device == self.device and stream.blocking]
+        for stream in others:
+            self.wait_for(stream, stream.end)
+        super().enqueue(work)
+        for stream in others:
+            stream.wait_for(self, self.end)
+
+
+streams = []  # all but the legacy ones
+legacy_streams = [LegacyStream(device) for device in range(DEVICE_COUNT)]
+
+
 @dataclass(eq=False)
 class Event:
+    device: int
     stream: Stream | None = None
     position: int = 0
 

@@ -51,8 +51,20 @@ class Context(ABC):
     def allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
-    def borrow(self, lender: object, address: int, stream: int | None) -> Memory:
-        """Memory that `lender` keeps alive, once the work queued on its `stream` is done."""
+    def locate(self, address: int) -> int:
+        """The index of the GPU that has this address, which may be another one."""
+
+    @abstractmethod
+    def borrow(self, lender: object, address: int) -> Memory:
+        """Memory that `lender` keeps alive. It is held until the work on that memory is done."""
+
+    @abstractmethod
+    def run_after(self, stream: int) -> None:
+        """Make what is queued from now on wait for what `stream` has now. The host does not wait."""
+
+    @abstractmethod
+    def run_before(self, stream: int) -> None:
+        """Make what `stream` gets from now on wait for what is queued now. The host does not wait."""
 
     @abstractmethod
     def upload(self, address: int, source: np.ndarray) -> None:

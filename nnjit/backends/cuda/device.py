@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,15 +63,25 @@ class CudaDevice(Device):
         return DeviceArray(memory.owner, memory.address + int(offset), shape, strides, dtype)
 
     def adopt(self, foreign: Any) -> DeviceArray:
-        """A view, with no copy, of an object on this GPU that has `__cuda_array_interface__`."""
+        """A view, with no copy, of an object on this GPU that has `__cuda_array_interface__`.
+
+        Later work on this device waits for the stream that the interface names.
+        """
         interface = foreign.__cuda_array_interface__
+        array = self.borrow(foreign, interface)
+        if array.size and interface.get("stream") is not None:
+            self.context.run_after(interface["stream"])
+        return array
+
+    def borrow(self, lender: object, interface: Mapping[str, Any]) -> DeviceArray:
+        """As `adopt`, for a caller that has read the interface and will see to its stream."""
         if interface.get("mask") is not None:
             raise DataError("Expected a GPU array without a mask. Fill in the masked values first.")
         dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
         if 0 in shape:
             return self.empty(shape, dtype)
         strides = tuple(map(int, interface.get("strides") or contiguous_strides(shape, dtype.itemsize)))
-        memory = self.context.borrow(foreign, interface["data"][0], interface.get("stream"))
+        memory = self.context.borrow(lender, interface["data"][0])
         return DeviceArray(memory, memory.address, shape, strides, dtype)
 
     def indirect(self, nbytes: int) -> DeviceArray:
@@ -104,9 +115,10 @@ class CudaDevice(Device):
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:
         """Copy between arrays on this GPU that are laid out alike, with no gaps, and do not overlap."""
         self.check_resident(source)
-        order = self._memory_order(target)
+        self.check_resident(target)
         alike = (source.shape, source.dtype) == (target.shape, target.dtype)
-        if not (alike and source.transpose(order).contiguous):
+        are_row_major = source.contiguous and target.contiguous
+        if not (alike and (are_row_major or source.transpose(self._memory_order(target)).contiguous)):
             raise ShapeError(f"Cannot copy {source} to {target}: their shapes, types and layouts must match.")
         if 0 < abs(target.address - source.address) < target.nbytes:
             raise ShapeError(f"Cannot copy {source} to {target}: they overlap.")

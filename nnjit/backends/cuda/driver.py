@@ -26,6 +26,7 @@ from nnjit.errors import DeviceError
 OLDEST_CAPABILITY = (7, 5)
 STAGING_BUFFERS = 4
 STAGING_BYTES = 4 << 20
+LEGACY_STREAMS = 0, 1  # the two handles of the legacy default stream
 
 
 def call(function: Any, *args: Any) -> Any:
@@ -65,6 +66,13 @@ class Staging(NamedTuple):
     copied: Any  # an event, after which the buffer may be filled again
 
 
+class Loan(NamedTuple):
+    """Other libraries' arrays that nothing of ours refers to any more, but that queued work may still use."""
+
+    lenders: list[object]
+    done: Any  # an event
+
+
 class DriverContext(Context):
     """The GPU's primary context, which PyTorch, CuPy and Numba share, and a stream of our own.
 
@@ -90,6 +98,9 @@ class DriverContext(Context):
         self._functions: dict[tuple[Kernel | str, str], LoadedKernel] = {}
         self._staging: collections.deque[Staging] = collections.deque()
         self._releases: collections.deque[Callable[[], object]] = collections.deque()
+        self._returned: collections.deque[object] = collections.deque()  # lenders that are not yet in a `Loan`
+        self._loans: collections.deque[Loan] = collections.deque()
+        self._idle_events: list[Any] = []
         self._lock, self._starting = threading.Lock(), threading.Lock()
 
     def check_process(self) -> None:
@@ -112,6 +123,7 @@ class DriverContext(Context):
         address = self._try_allocate(nbytes)
         if address is None:
             gc.collect()  # dead models may still hold memory through reference cycles
+            self.synchronize()  # and so may loans
             address = self._try_allocate(nbytes)
         if address is None:
             raise DeviceError(
@@ -122,16 +134,52 @@ class DriverContext(Context):
         self._release_after(memory, functools.partial(cu.cuMemFree, address))
         return memory
 
-    def borrow(self, lender: object, address: int, stream: int | None) -> Memory:
-        with self._current():
-            ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            if (home := int(call(cu.cuPointerGetAttribute, ordinal, address))) != self.index:
-                raise DeviceError(f"Expected an array on cuda:{self.index}, not cuda:{home}. Move it first.")
-            if stream is not None and stream != int(self._stream):
-                call(cu.cuStreamSynchronize, stream)
+    def locate(self, address: int) -> int:
+        self.check_process()
+        status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        if status == cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+            raise DeviceError(f"An array's address, {address:#x}, is not in a GPU's memory. It may have been freed.")
+        if status != cu.CUresult.CUDA_SUCCESS:
+            raise _failure(cu.cuPointerGetAttribute, status)
+        return int(index)
+
+    def borrow(self, lender: object, address: int) -> Memory:
+        if self._context is None:
+            self._start()
+        if (home := self.locate(address)) != self.index:
+            raise DeviceError(f"Expected an array on cuda:{self.index}, not cuda:{home}. Move it first.")
         memory = Memory(address, self.index, int(self._stream))
-        self._release_after(memory, lambda: lender)
+        weakref.finalize(memory, self._queue_cleanup, self._returned, lender).atexit = False
         return memory
+
+    def run_after(self, stream: int) -> None:
+        self._order(stream, ours_waits=True)
+
+    def run_before(self, stream: int) -> None:
+        self._order(stream, ours_waits=False)
+
+    def _order(self, stream: int, ours_waits: bool) -> None:
+        if stream in LEGACY_STREAMS:  # CUDA keeps that one and ours in order
+            return
+        with self._current():
+            if stream != int(self._stream):
+                earlier, later = (stream, self._stream) if ours_waits else (self._stream, stream)
+                event = self._recorded_event(earlier)
+                call(cu.cuStreamWaitEvent, later, event, 0)
+                self._idle_events.append(event)  # a wait is not affected by what its event records later
+
+    def _recorded_event(self, stream: Any) -> Any:
+        """An event that no other thread holds, for the work that `stream` has now."""
+        try:
+            event = self._idle_events.pop()
+        except IndexError:
+            event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        try:
+            call(cu.cuEventRecord, event, stream)
+        except DeviceError as error:
+            self._idle_events.append(event)
+            raise DeviceError(f"{int(stream):#x} is not a usable stream of cuda:{self.index}. {error}") from None
+        return event
 
     def upload(self, address: int, source: np.ndarray) -> None:
         with self._exclusive():
@@ -146,6 +194,7 @@ class DriverContext(Context):
         with self._current():
             call(cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.size, self._stream)
             call(cu.cuStreamSynchronize, self._stream)
+        self._clean_up()
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         with self._current():
@@ -154,6 +203,7 @@ class DriverContext(Context):
     def synchronize(self) -> None:
         with self._current():
             call(cu.cuStreamSynchronize, self._stream)
+        self._clean_up()
 
     def prepare(self, launch: Launch) -> PackedLaunch:
         function = self._function(launch)
@@ -281,29 +331,47 @@ class DriverContext(Context):
             with self._current(), self._lock:
                 yield
         finally:
-            self._run_releases()
+            self._clean_up()
 
     def _release_after(self, owner: object, release: Callable[[], object]) -> None:
         """Call `release` when `owner` is gone and the work that may use it is done."""
+        weakref.finalize(owner, self._queue_cleanup, self._releases, release).atexit = False
 
-        def queue() -> None:
-            self._releases.append(release)
-            self._run_releases()
+    def _queue_cleanup(self, queue: collections.deque[Any], item: object) -> None:
+        queue.append(item)
+        self._clean_up()
 
-        weakref.finalize(owner, queue).atexit = False
-
-    def _run_releases(self) -> None:
+    def _clean_up(self) -> None:
         # The garbage collector calls this at any moment, so it never waits for the lock: its holder comes
         # here afterwards. Statuses are ignored, since a fault is reported by the next call that can raise.
-        while self._releases and os.getpid() == self._process and self._lock.acquire(blocking=False):
+        is_due = bool(self._releases or self._returned or self._loans)
+        while is_due and os.getpid() == self._process and self._lock.acquire(blocking=False):
             try:
-                due = [self._releases.popleft() for _ in range(len(self._releases))]
+                releases, lenders = _emptied(self._releases), _emptied(self._returned)
                 with contextlib.suppress(DeviceError), self._current():
-                    cu.cuStreamSynchronize(self._stream)
-                    for release in due:
+                    if releases:
+                        cu.cuStreamSynchronize(self._stream)
+                    for release in releases:
                         release()
+                    self._end_loans(lenders)
             finally:
                 self._lock.release()
+            is_due = bool(self._releases or self._returned)
+
+    def _end_loans(self, lenders: list[object]) -> None:
+        """Let go of each lender whose work is done, and keep the others for a later look. The host does not wait."""
+        if lenders and _is_pending(cu.cuStreamQuery, self._stream):
+            self._loans.append(Loan(lenders, self._recorded_event(self._stream)))
+        while self._loans and not _is_pending(cu.cuEventQuery, self._loans[0].done):
+            self._idle_events.append(self._loans.popleft().done)
+
+
+def _emptied(queue: collections.deque[Any]) -> list[Any]:
+    return [queue.popleft() for _ in range(len(queue))]
+
+
+def _is_pending(query: Any, handle: Any) -> bool:
+    return query(handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY
 
 
 @contextlib.contextmanager

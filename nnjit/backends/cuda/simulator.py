@@ -55,10 +55,19 @@ class SimulatedContext(Context):
             raise DeviceError(f"The CUDA simulator is out of memory: {nbytes:,} bytes are needed.") from error
         return HostMemory(buffer.ctypes.data + -buffer.ctypes.data % ALIGNMENT, self.index, None, buffer)
 
-    def borrow(self, lender: object, address: int, stream: int | None) -> Memory:
+    def locate(self, address: int) -> int:
+        return self.index
+
+    def borrow(self, lender: object, address: int) -> Memory:
         if not isinstance(lender, DeviceArray):
             raise DeviceError("NUMBA_ENABLE_CUDASIM is set, and the simulator cannot read a real GPU's arrays.")
         return HostMemory(address, self.index, None, lender)
+
+    def run_after(self, stream: int) -> None:
+        """The simulator's streams never have work pending."""
+
+    def run_before(self, stream: int) -> None:
+        """Work is done by the time that it is queued."""
 
     def upload(self, address: int, source: np.ndarray) -> None:
         self.copy(address, source.ctypes.data, source.size)
