@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -30,8 +29,6 @@ from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
 from nnjit.ops.index import IndexRange
 
-_identities: WeakKeyDictionary[Network, bytes] = WeakKeyDictionary()
-
 
 def inference_graph(network: Network) -> Graph:
     """The net's outputs, over a symbolic batch and with no layer tied to a device."""
@@ -42,15 +39,13 @@ def inference_graph(network: Network) -> Graph:
     return Graph(inputs, outputs, trace.effects)
 
 
-def identity(network: Network) -> bytes:
-    """The same for nets that infer alike, given the same weights. It is worked out once for each."""
-    if network not in _identities:
-        encode = Describer()
-        digest = hashlib.sha256(json.dumps(encode(inference_graph(network))).encode())
-        for constant in encode.arrays.values():
-            digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
-        _identities[network] = digest.digest()
-    return _identities[network]
+def identity(graph: Graph) -> bytes:
+    """A digest that is the same for graphs that differ only in the values of their variables."""
+    encode = Describer()
+    digest = hashlib.sha256(json.dumps(encode(graph)).encode())
+    for constant in encode.arrays.values():
+        digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
+    return digest.digest()
 
 
 def evaluated(graph: Graph, weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -39,8 +39,9 @@ PREDICT, PREDICT_BATCH = 1, 2
 class Origin:
     """What `sync` needs, which a predictor and all its copies share."""
 
-    net: bytes  # its `identity`
     frozen: Frozen
+    identity: bytes  # of its net's inference graph
+    networks: WeakSet[Network]  # those that are known to have that graph
 
 
 _origins: WeakValueDictionary[int, Origin] = WeakValueDictionary()  # a copy from `@njit` code knows only this key
@@ -57,8 +58,9 @@ class Predictor(Handle):
         frozen, rows = Frozen(graph, weights), (Row.of(graph.inputs), Row.of(graph.outputs))
         group_rows = rows_in_a_group(graph, network.widest_row)
         (single, relocations), (group, more) = new_runner(frozen, 1), new_runner(frozen, group_rows)
-        head, origin = block.new_head(), Origin(identity(network), frozen)
-        _origins[id(origin)], head[block.ORIGIN], fault = origin, id(origin), head[block.FAULT :]
+        head, origin = block.new_head(), Origin(frozen, identity(graph), WeakSet([network]))
+        _origins[id(origin)] = origin
+        head[block.ORIGIN], fault = id(origin), head[block.FAULT :]
         methods = [
             (_predict, ABSENT, ABSENT, *rows, single, fault),
             (_predict_batch, ABSENT, ABSENT, *rows, single, group, fault),
@@ -80,15 +82,17 @@ class Predictor(Handle):
         """Take the weights of a model of the same net. Copies take them too, so none should be running."""
         if not hasattr(model, "_network"):
             raise DataError(f"`sync` takes a model, but got a {type(model).__name__}.")
-        origin = _origins[self._block.head[block.ORIGIN]]
-        if identity(model._network) != origin.net:
-            raise DataError("This predictor was made for another net, or another dtype. Call `model.predictor()`.")
+        origin, network = _origins[self._block.head[block.ORIGIN]], model._network
+        if network not in origin.networks:
+            if identity(inference_graph(network)) != origin.identity:
+                raise DataError("This predictor was made for another net, or another dtype. Call `model.predictor()`.")
+            origin.networks.add(network)
         with model._changing, fork_delayed(), ctrl_c_delayed():
             origin.frozen.load({name: _on_host(weight) for name, weight in model.weights.items()})
 
 
 def _on_host(weight: Variable) -> np.ndarray:
-    """Itself where it can be, since a model on the CPU keeps it in the layout that a predictor does."""
+    """A weight's own array if that is on the host, where it mostly lies as a predictor wants it. Otherwise a copy."""
     array = STORE.array(weight._ref)
     return array if isinstance(array, np.ndarray) else weight.numpy()
 

@@ -17,7 +17,7 @@ from nnjit.display.tables import Report
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Value, scope
 from nnjit.graph.trace import TRACE, at_users_line
-from nnjit.graph.tree import Structure, flatten
+from nnjit.graph.tree import LEAF, Structure, flatten
 from nnjit.ops.dispatch import DTYPES
 from nnjit.programs import function_state
 from nnjit.programs.engines import EngineChoice
@@ -220,23 +220,23 @@ def _flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], 
 def _arrays(leaves: Sequence[Any], structure: Structure, exchange: Exchange) -> list[Array]:
     """The arguments as arrays. Those on a GPU stay there, and only lend their dtypes to Python's floats."""
     names = _names(structure)
-    borrowed = list(map(exchange.argument, leaves, names))
-    on_host = typed(
-        [x if own is None else np.zeros((), own.dtype) for x, own in zip(leaves, borrowed, strict=True)], names
-    )
-    return [x if own is None else own for x, own in zip(on_host, borrowed, strict=True)]
+    borrowed = {n: x for n, x in enumerate(map(exchange.argument, leaves, names)) if x is not None}
+    arrays = typed([np.zeros((), borrowed[n].dtype) if n in borrowed else x for n, x in enumerate(leaves)], names)
+    return [borrowed.get(n, x) for n, x in enumerate(arrays)]
 
 
 def _named_outs(outs: Any, results: Structure, function: str) -> dict[str, Any]:
     """An array for each result, in order. A list may stand for a tuple, and a dict's keys may be in any order."""
-    leaves, structure = flatten(outs, results)
-    names = _out_names(structure)
-    if names != (expected := _out_names(results)):
+    if results is LEAF and type(outs) is np.ndarray:  # the usual case on the CPU, where microseconds count
+        return {"outs": outs}
+    leaves, structure = flatten(outs)
+    given, names = dict(zip(_out_names(structure), leaves, strict=True)), _out_names(results)
+    if given.keys() != set(names):
         raise DataError(
-            f"`outs` must be nested as the results of `{function}` are, with {listed(expected) or 'no array'}, "
-            f"but it has {listed(names) or 'none'}."
+            f"`outs` must be nested as the results of `{function}` are, with {listed(names) or 'no array'}, "
+            f"but it has {listed(given) or 'none'}."
         )
-    return dict(zip(names, leaves, strict=True))
+    return {name: given[name] for name in names}
 
 
 @functools.lru_cache(maxsize=256)

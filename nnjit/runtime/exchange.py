@@ -49,7 +49,7 @@ class Exchange:
 
     def argument(self, data: Any, name: str) -> Array | None:
         """A view of an argument that is on a GPU, or None for any other."""
-        if type(data) is np.ndarray:
+        if type(data) in (np.ndarray, float, int):
             return None
         data = data.detach() if getattr(data, "requires_grad", False) else data
         if (interface := getattr(data, "__cuda_array_interface__", None)) is None:
@@ -109,15 +109,16 @@ class Exchange:
             for value, array in zip(graph.inputs, inputs, strict=True):
                 is_on_gpu = type(array) is DeviceArray
                 with scope(device=gpu if is_on_gpu else None):
-                    arriving.append(new := placeholder(Spec(array.shape, array.dtype) if is_on_gpu else value.spec))
-                    given[value.node] = [cast(_pinned(new), value.dtype) if is_on_gpu else new]
-            image = graph.image(graph.replay(lambda node, _: given.get(node)))
+                    arriving.append(x := placeholder(Spec(array.shape, array.dtype) if is_on_gpu else value.spec))
+                    given[value.node] = [cast(_pinned(x), value.dtype) if is_on_gpu else x]
+            new = graph.replay(lambda node, _: given.get(node))
             with scope(device=gpu):
                 outputs = [
-                    _pinned(ops.reshape(value, -1)) if type(target) is DeviceArray else value
-                    for value, target in itertools.zip_longest(image.outputs, targets or ())
+                    _pinned(ops.reshape(new[value], -1)) if type(target) is DeviceArray else new[value]
+                    for value, target in itertools.zip_longest(graph.outputs, targets or ())
                 ]
-        return traced._replace(graph=Graph(arriving, outputs, image.effects), gpu=gpu)
+        effects = (new[node.outputs[0]].node for node in graph.effects)
+        return traced._replace(graph=Graph(arriving, outputs, effects), gpu=gpu)
 
     def _target(self, data: Any, name: str) -> Array:
         if getattr(data, "requires_grad", False):
@@ -132,7 +133,7 @@ class Exchange:
             raise DataError(f"`{name}` is read-only; pass an array that can be written.")
         if interface:
             return self._borrowed(data, interface, name)
-        if data.size and 0 in data.squeeze().strides:
+        if data.size > 1 and 0 in data.squeeze().strides:
             raise ShapeError(f"`{name}` is broadcast, so its elements share memory; pass a copy of it.")
         return data
 
@@ -183,7 +184,7 @@ def stream_handle(stream: Any) -> int:
     """The driver's handle for an object that has `__cuda_stream__`, for a `CUstream`, or for an integer."""
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         return int((protocol() if callable(protocol) else protocol)[1])  # it began as an attribute
-    is_other_number = isinstance(stream, bool | float | np.bool_ | np.inexact) or getattr(stream, "ndim", 0)
+    is_other_number = isinstance(stream, bool | float | np.bool_ | np.inexact | np.ndarray)
     if is_other_number or not hasattr(stream, "__int__") or not 0 <= int(stream) < 2**64:
         raise DataError(
             "`stream` must be a CUDA stream that has `__cuda_stream__`, as those of Numba and cuda-core do, or a "

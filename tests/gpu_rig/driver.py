@@ -1,4 +1,4 @@
-"""The stand-in driver: the calls of CUDA's driver API that nnjit and numba-cuda make, and no others.
+"""The stand-in driver: the calls of CUDA's driver API that nnjit, numba-cuda and cuda-core make, and no others.
 
 Unlike the real one, it reports a kernel's fault from the launch itself, with the reason, and then goes on working.
 """
@@ -261,12 +261,34 @@ def cuMemcpyDtoDAsync(target: Address, source: Address, nbytes: c_size_t, stream
     _copy("device copies", target, source, nbytes, stream, on_device=[target, source])
 
 
+@entry_point
+def cuMemcpyHtoD(target: Address, source: Address, nbytes: c_size_t):
+    _copy("uploads", target, source, nbytes, 0, on_device=[target], on_host=source)
+    _stream(0).drain()
+
+
+@entry_point
+def cuMemcpyDtoH(target: Address, source: Address, nbytes: c_size_t):
+    _copy("downloads", target, source, nbytes, 0, on_device=[source], on_host=target)
+    _stream(0).drain()
+
+
 # Streams and events.
 
 
 @entry_point
 def cuStreamCreate(stream: WordOut, flags: c_uint):
     stream[0] = _register(_new_stream(blocking=not flags & NON_BLOCKING))
+
+
+@entry_point
+def cuCtxGetStreamPriorityRange(least: IntOut, greatest: IntOut):
+    least[0] = greatest[0] = 0
+
+
+@entry_point
+def cuStreamCreateWithPriority(stream: WordOut, flags: c_uint, priority: c_int):
+    cuStreamCreate(stream, flags)
 
 
 @entry_point

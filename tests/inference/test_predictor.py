@@ -4,6 +4,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -15,7 +16,11 @@ from numba.core.errors import TypingError
 import nnjit as nj
 from nnjit.backends.cache import statistics
 from nnjit.compiler.passes.fold_norms import fold_batch_norms
+from nnjit.compiler.plan import Plan
+from nnjit.graph import Graph, Node
+from nnjit.graph.trace import Trace
 from nnjit.kernels import Op, kernel
+from nnjit.native import block
 from nnjit.native.frozen import inference_graph
 from nnjit.native.grouping import MOST_ROWS, rows_in_a_group
 from nnjit.ops.norm import BatchNorm
@@ -209,6 +214,69 @@ def test_it_is_a_snapshot_until_sync_which_reaches_every_copy():
             each.predict(x, out)
             assert_close(out, expected)
         copies[-1].sync(model)
+
+
+class Folded(nj.Module):
+    """Its predictor copies some weights, repacks some, folds batch norms into some, and sums over one."""
+
+    def __init__(self):
+        self.body = nj.Sequential(nj.Conv2d(4, 2), nj.BatchNorm(), nj.Flatten(), nj.Linear(40), nj.BatchNorm())
+        self.head = nj.Linear(3)
+
+    def forward(self, x):
+        return self.head(self.body(x)) + self.parameter("wide", (3, 200), "normal").sum(1)
+
+
+@pytest.mark.parametrize(("where", "dtype"), [("cpu", "float64"), ("cuda", "float32"), ("reference", "float32")])
+def test_sync_traces_and_plans_nothing_and_gives_a_new_predictors_bits(request, monkeypatch, where, dtype):
+    where = request.getfixturevalue("cuda") if where == "cuda" else where
+    model, other = (model_of(Folded(), (2, 3, 3), seed, dtype=dtype, device=where) for seed in (0, 1))
+    predictor, xs, made = model.predictor(), floats(30, 18, dtype=dtype), []
+    predictor.sync(other)  # its net is compared with the predictor's, this once
+    model.load_state_dict(with_statistics(other).state_dict())
+    twin = copy.deepcopy(model)
+
+    def counting(kind):
+        original = kind.__init__
+        monkeypatch.setattr(kind, "__init__", lambda *args: made.append(kind) or original(*args))
+
+    for kind in Trace, Node, Graph, Plan:
+        counting(kind)
+    for each in other, twin, model:
+        predictor.copy().sync(each)
+    assert not made
+    fresh, (ours, theirs) = model.predictor(), np.zeros((2, 30, 3), dtype)
+    assert made.count(Plan) == 2  # for one row and for a group, once each
+    predictor.predict_batch(xs, ours)
+    fresh.predict_batch(xs, theirs)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+class Looping(nj.Module):
+    """Its tables have every kind of address: of arrays, calls, a jump's predicate, and indices to check."""
+
+    def __init__(self):
+        self.table, self.head = nj.Embedding(5, 3), nj.Linear(3)
+
+    def forward(self, indices):
+        return nj.while_loop(lambda y: (y * y).sum() < 100, lambda y: 2 * y, self.head(self.table(indices)))
+
+
+@pytest.mark.parametrize("kind", ["predictor", "accumulator"])
+def test_a_block_holds_no_address_of_what_it_was_built_from(monkeypatch, kind):
+    """Any word that points there is one whose relocation is missing, whether or not a run would show it."""
+    layouts, gathered = [], block._Layout.gathered
+    monkeypatch.setattr(block._Layout, "gathered", lambda self: layouts.append(self) or gathered(self))
+    zeroing = SimpleNamespace(empty=np.zeros, uint8=np.uint8)  # or fresh memory could hold old addresses
+    monkeypatch.setattr("nnjit.backends.host_memory.np", zeroing)
+    model = model_of(Looping(), (2,), input_dtype="int64") if kind == "predictor" else mlp(20, 3)
+    original = getattr(model, kind)()
+    twin = original.copy()
+    sources = [base for base, _ in layouts[0]._placed.values()]
+    for handle, foreign in (original, sources), (twin, [*sources, original._block.memory]):
+        words = handle._block.memory.view(np.int64)
+        for array in foreign:
+            assert not ((words >= array.ctypes.data) & (words < array.ctypes.data + array.nbytes)).any()
 
 
 def test_sync_refuses_another_net():
