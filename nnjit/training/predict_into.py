@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,7 @@ def predict_into(
     network, exchange = checker.network, Exchange(runtime.state.entry, stream)
     if screened := screens.find(x):
         kind, arrays = screened
-        takers = [array.__getitem__ for array in arrays]
+        takers: list[Callable[[slice], Array]] = [array.__getitem__ for array in arrays]
     else:
         examples = checker.inputs(x, borrow=exchange.argument)
         kind, arrays = runtime.kind_of(examples), [column.array for column in examples.inputs]
