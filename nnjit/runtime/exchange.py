@@ -18,7 +18,7 @@ from nnjit.backends.cuda.array import DeviceArray
 from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
 from nnjit.compiler.engine import ReferenceEngine
-from nnjit.errors import DataError, DeviceError, ShapeError
+from nnjit.errors import DataError, DeviceError, NnjitError, ShapeError
 from nnjit.graph import Graph, Spec, Value, placeholder, scope
 from nnjit.graph.node import detached
 from nnjit.graph.trace import tracing
@@ -56,7 +56,7 @@ class Exchange:
             return None
         try:
             return self._borrowed(data, interface, name)
-        except (DataError, ShapeError):
+        except NnjitError:
             if self._may_download:
                 return None
             raise

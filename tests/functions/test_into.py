@@ -213,6 +213,16 @@ def test_what_kernels_cannot_read_is_downloaded_by_a_call_but_refused_by_into(cu
         function.into(blank(), x)
 
 
+def test_a_call_downloads_an_array_whose_gpu_nnjit_cannot_open(no_gpu):
+    class Foreign:
+        __cuda_array_interface__ = X.__array_interface__
+
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+    np.testing.assert_array_equal(nj.function(doubled)(Foreign()), 2 * X)
+
+
 # Streams.
 
 
