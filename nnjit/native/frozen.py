@@ -11,7 +11,7 @@ import numpy as np
 from nnjit import ops
 from nnjit.backends.cpu import open_device
 from nnjit.backends.device import Settings
-from nnjit.backends.reference import interpret, widened
+from nnjit.backends.reference import interpret
 from nnjit.compiler.engine import NativeEngine
 from nnjit.compiler.lookups import lookups
 from nnjit.compiler.memory import Arena
@@ -39,20 +39,20 @@ def inference_graph(network: Network) -> Graph:
     return Graph(inputs, outputs, trace.effects)
 
 
-def identity(graph: Graph) -> int:
-    """A word that is the same for graphs that differ only in the values of their variables."""
+def identity(graph: Graph) -> bytes:
+    """A digest that is the same for graphs that differ only in the values of their variables."""
     encode = Describer()
     digest = hashlib.sha256(json.dumps(encode(graph)).encode())
     for constant in encode.arrays.values():
         digest.update(f"{constant.dtype}{constant.shape}".encode() + constant.tobytes())
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+    return digest.digest()
 
 
-def evaluated(values: Sequence[Value], weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """Values that depend on no input, computed in float64."""
-    graph = Graph([], values)
-    variables = {node.op: widened(weights[node.op.path]) for node in graph.nodes if isinstance(node.op, Ref)}
-    return interpret(graph, [], variables)
+def evaluated(graph: Graph, weights: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The outputs of a graph that has no inputs, computed in float64."""
+    refs = {node.op for node in graph.nodes if isinstance(node.op, Ref)}
+    # In row-major order, since the rounding of NumPy's sums follows the layout.
+    return interpret(graph, [], {ref: np.asarray(weights[ref.path], order="C") for ref in refs})
 
 
 class Frozen:
@@ -68,8 +68,18 @@ class Frozen:
             if isinstance(node.op, Ref):
                 storage = Storage(open_device(), self.memory, offsets[node.op])
                 engine.store.bind(node.op, engine.best_location(node.output, placed), storage)
-        for variable, contents in zip(sources, evaluated(list(sources.values()), weights), strict=True):
-            engine.store.write(variable, contents)
+        self._copied = {ref: op.path for ref, value in sources.items() if isinstance(op := value.node.op, Ref)}
+        self._computed = [ref for ref in sources if ref not in self._copied]
+        self._computation = Graph([], map(sources.__getitem__, self._computed))
+        self.load(weights)
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Fill `memory` from these weights, which may lie in any layout. The plans stay as they are."""
+        store = self._engine.store
+        for ref, contents in zip(self._computed, evaluated(self._computation, weights), strict=True):
+            store.write(ref, contents)
+        for ref, path in self._copied.items():
+            store.write(ref, weights[path])
 
     def plan(self, rows: int) -> tuple[Plan, list[IndexRange]]:
         """Its outputs are the net's and then each lookup's indices, all flat so that they lie in row-major order."""

@@ -35,6 +35,7 @@ class Traced(NamedTuple):
     variables: dict[Variable, Allocation]  # in the order of their first use, with the arrays that the graph refers to
     owners: list[Any]  # see `Call`
     can_diverge: bool
+    gpu: str | None = None  # where the caller's arrays are, if any is on a GPU
 
     @property
     def writes(self) -> bool:
