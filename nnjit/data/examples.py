@@ -64,19 +64,26 @@ class Checker:
         self._samples = [row_of(value) for value in network.graph.inputs]
         self.names = names + (None,) * (len(self._samples) + network.output_count - len(names))
 
-    def inputs(self, x: Any, name: str = "x") -> Examples[Column]:
+    def inputs(self, x: Any, name: str = "x", borrow: Callable[[Any, str], Any] | None = None) -> Examples[Column]:
+        """`borrow` gives a view of an array on a GPU, or None. Its values go unchecked, so that nothing waits."""
         given = _named(x, name, len(self._samples) if self.network.lists_inputs else None, "inputs")
         columns: list[Column] = []
         for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
-            column = Column(own_name, any_array(data, own_name, self.gpu), sample, column_names(data))
+            borrowed = borrow(data, own_name) if borrow else None
+            array = any_array(data, own_name, self.gpu) if borrowed is None else borrowed
+            column = Column(own_name, array, sample, column_names(data))
             _check_names(column, fitted)
             column.row = checked_sample(own_name, column.array.shape, sample)
             check_rows(column, columns[0] if columns else column)
-            column.check(convertible(sample, column.array.dtype).constraint)
+            if borrowed is None:
+                column.check(convertible(sample, array.dtype).constraint)
+            elif not np.can_cast(array.dtype, sample.dtype, "same_kind"):
+                raise DataError(f"`{own_name}` must be {sample.dtype}, but it is {array.dtype} on a GPU; convert it.")
             columns.append(column)
         sizes, by_input = self.sizes(columns), dict(zip(self.network.graph.inputs, columns, strict=True))
         for lookup, own, graph in self.lookups:
-            self._check_indices(lookup, index_range_at(own, sizes), graph, by_input, sizes)
+            if not (borrow and any(by_input[value].gpu for value in graph.inputs)):
+                self._check_indices(lookup, index_range_at(own, sizes), graph, by_input, sizes)
         return Examples(tuple(columns))
 
     def sizes(self, inputs: Sequence[Column]) -> Sizes:

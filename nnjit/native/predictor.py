@@ -84,8 +84,8 @@ class Predictor(Handle):
             raise DataError(f"`sync` takes a model, but got a {type(model).__name__}.")
         origin, network = _origins[self._block.head[block.ORIGIN]], model._network
         if network not in origin.networks:
-            samples = [value.shape[1:] for value in origin.frozen.graph.inputs]  # for any free axes
-            if identity(inference_graph(network.like(samples))) != origin.identity:
+            shapes = [value.shape[1:] for value in origin.frozen.graph.inputs]
+            if identity(inference_graph(network.like(shapes))) != origin.identity:
                 raise DataError("This predictor was made for another net, or another dtype. Call `model.predictor()`.")
             origin.networks.add(network)
         with model._changing, fork_delayed(), ctrl_c_delayed():

@@ -42,6 +42,7 @@ from nnjit.training.inspection.profile import Profile, profiled
 from nnjit.training.model_trainer import ModelTrainer
 from nnjit.training.parallel import consistency
 from nnjit.training.parallel.saving import writing_once
+from nnjit.training.predict_into import predict_into
 from nnjit.training.runtime import Runtime
 from nnjit.training.sources import Opener
 from nnjit.training.state import State, layer_prefix
@@ -263,13 +264,22 @@ class Model(Trainable):
         self._state.advance_key(training)
         return outputs if network.lists_outputs else outputs[0]
 
-    def predict(self, x: Any, *, batch_size: int | None = None, training: bool = False) -> Any:
+    def predict(
+        self, x: Any, *, batch_size: int | None = None, training: bool = False, out: Any = None, stream: Any = None
+    ) -> Any:
         """The net's output as a new array, or a list of them.
 
         With `training`, the rows are one batch whatever `batch_size` is, and dropout draws the masks that the next
         `backward` will.
+
+        Args:
+            out: an array to write into and return, or a list of them, as for a function's `into`. The values of inputs
+                that are on a GPU are then not checked: NaN spreads, and an index out of range gives NaN.
+            stream: with `out`, a CUDA stream to keep in order with, as for `into`.
         """
         runtime = self._runtime
+        if out is not None or stream is not None:
+            return predict_into(runtime, self._checker, self._screens, x, out, stream, batch_size, training)
         is_plain = (training is False or not flag_or_level("training", training)) and batch_size is None
         if is_plain and (batch := self._screens.find(x)) and len(batch[1][0]) <= batch[0].inference_batch:
             outputs = runtime.run_arrays(runtime.inference, *batch)

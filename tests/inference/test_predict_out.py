@@ -39,6 +39,12 @@ def test_out_gets_what_predict_returns(device, put, batch_size):
         np.testing.assert_array_equal(on_host(ours), expected)
 
 
+def test_free_axes_take_any_length(device, put):
+    model = model_of(nj.Linear(2), (None, 4), device=device)
+    for x in floats(3, 5, 4), floats(3, 1, 4):
+        np.testing.assert_array_equal(on_host(model.predict(put(x), out=put(blank(*x.shape[:2], 2)))), model.predict(x))
+
+
 def test_images_come_out_channels_first(cuda, device):
     model, x = model_of(nj.Conv2d(3, 2), (2, 4, 4), device=device), floats(2, 2, 4, 4)
     np.testing.assert_array_equal(model.predict(GpuArray(x), out=GpuArray(blank(2, 3, 3, 3))).numpy(), model.predict(x))
@@ -56,8 +62,8 @@ def test_training_takes_the_rows_as_one_batch(put):
 
 
 def test_many_rows_go_in_batches_in_place_and_without_the_host(rig, monkeypatch):
+    monkeypatch.setattr("nnjit.training.runtime.ACTIVATION_BYTES", {"cuda": 4 * 16})  # four rows
     model, x, stream = mlp(4, features=4, device="cuda"), floats(10, 4), new_stream()
-    monkeypatch.setattr(model._runtime, "_inference_batch", lambda forms: 4)
     state, expected = GpuArray(x), x
     counts = warm_counts(rig, lambda: model.predict(state, out=state, stream=stream), times=1)
     assert not host_traffic(counts)

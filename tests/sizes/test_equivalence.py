@@ -97,7 +97,6 @@ def test_copies_functions_and_predictors():
     for length in 1, 5:
         x = batch((length, 3))
         assert_close(inside(x), model.predict(x))
-        np.testing.assert_array_equal(model.predict(x, out=np.empty((3, 4), np.float32)), model.predict(x))
         np.testing.assert_array_equal(copies[0].predict(x), model.predict(x))
         assert copies[1].predict(x).shape == (3, length, 4)
     predictor, out = model.predictor(input_shape=(5, 3)), np.empty((3, 4), np.float32)
