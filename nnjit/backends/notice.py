@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeAlias
 
-from nnjit.display import notebook
+from nnjit.support import notebook
 
 Notice: TypeAlias = Callable[[], AbstractContextManager[None]]
 """Gives a context to compile one kernel in."""

@@ -70,7 +70,7 @@ class Screens:
         sizes = self._checker.sizes(examples.inputs)
         ranges = [index_range_at(own, sizes) for _, own, _ in self._checker.lookups]
         ranges = [own for own in ranges if isinstance(own.length, int)]
-        is_plain = all(array.dtype.isnative and array.dtype.kind in "biuf" for array in arrays)
+        is_plain = all(array.dtype.kind in ("biuf" if array.dtype.isnative else "f") for array in arrays)
         if is_plain and all(own.indices in positions for own in ranges):  # computed indices need the full check
             self._known[signature] = Screen(examples, [(positions[own.indices], *own[1:]) for own in ranges], kind)
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from nnjit.backends import notice
-from nnjit.display import notebook
+from nnjit.support import notebook
 from nnjit.support.interruptions import delays_fork
 
 WATCHED_SECONDS, LOGGED_SECONDS = 0.1, 10  # between two updates

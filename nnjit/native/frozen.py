@@ -62,12 +62,14 @@ class Frozen:
         self.graph, sources = _with_settled_weights(fold_batch_norms(graph))
         self._engine = engine = NativeEngine("cpu", Settings(threads=1), Store())
         placed, arena = engine.place(with_batch(self.graph, 1)), Arena()
-        offsets = {variable: arena.take(variable.spec.nbytes) for variable in sources}
+        reads = {node.op: node.output for node in placed.nodes if isinstance(node.op, Ref)}
+        sources = {ref: value for ref, value in sources.items() if ref in reads}  # a gradient may not need them all
+        offsets = {ref: arena.take(ref.spec.nbytes) for ref in sources}
         self.memory = open_device().allocate(arena.size)
-        for node in placed.nodes:
-            if isinstance(node.op, Ref):
-                storage = Storage(open_device(), self.memory, offsets[node.op])
-                engine.store.bind(node.op, engine.best_location(node.output, placed), storage)
+        for ref, offset in offsets.items():
+            engine.store.bind(
+                ref, engine.best_location(reads[ref], placed), Storage(open_device(), self.memory, offset)
+            )
         self._copied = {ref: op.path for ref, value in sources.items() if isinstance(op := value.node.op, Ref)}
         self._computed = [ref for ref in sources if ref not in self._copied]
         self._computation = Graph([], map(sources.__getitem__, self._computed))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from nnjit.graph import Graph, Node, Ref, Size, Value, placeholder, scope
 from nnjit.graph.closure import Closure
@@ -29,30 +30,28 @@ def expanded(graph: Graph, inputs: Sequence[Value], mode: Mode, weights: Mapping
 def _expanded(
     graph: Graph, inputs: Sequence[Value], mode: Mode, sizes: Sizes, weights: Mapping[str, Value] = {}
 ) -> list[Value]:
-    free = {name: size for name, size in sizes.items() if name != "batch"}
     given = {value.node: [argument] for value, argument in zip(graph.inputs, inputs, strict=True)}
-
-    def rule(node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node in given:
-            return given[node]
-        node = with_op_at(node, sizes)
-        op = node.op
-        with scope(mode.prefix + node.scope.layer):
-            if isinstance(op, Ref) and op.path in weights:
-                return [weights[op.path]]
-            if isinstance(op, ModeDependent):
-                return op.expand(mode, [bound(value.spec, free) for value in node.inputs], *operands)
-            if isinstance(op, Draw):
-                return [mode.drawing(op, bound(node.inputs[0].spec, free))(*operands)]
-            if isinstance(op, Grad) and _is_bound(op.function, sizes):
-                return _gradient(op, operands, mode, sizes)
-            if any(isinstance(inner.op, ModeDependent | Grad) for own in op.graphs for inner in own.all_nodes()):
-                return _retraced(node, operands, mode, sizes)
-            return remade(node, operands, rule)
-
-    new = graph.replay(rule)
-    del rule  # it refers to itself, and would keep the weights until the garbage collector runs
+    new = graph.replay(lambda node, operands: given.get(node) or _expand(mode, sizes, weights, node, operands))
     return [new[value] for value in graph.outputs]
+
+
+def _expand(
+    mode: Mode, sizes: Sizes, weights: Mapping[str, Value], node: Node, operands: list[Value]
+) -> Sequence[Value]:
+    node = with_op_at(node, sizes)
+    op, free = node.op, {name: size for name, size in sizes.items() if name != "batch"}
+    with scope(mode.prefix + node.scope.layer):
+        if isinstance(op, Ref) and op.path in weights:
+            return [weights[op.path]]
+        if isinstance(op, ModeDependent):
+            return op.expand(mode, [bound(value.spec, free) for value in node.inputs], *operands)
+        if isinstance(op, Draw):
+            return [mode.drawing(op, bound(node.inputs[0].spec, free))(*operands)]
+        if isinstance(op, Grad) and _is_bound(op.function, sizes):
+            return _gradient(op, operands, mode, sizes)
+        if any(isinstance(inner.op, ModeDependent | Grad) for own in op.graphs for inner in own.all_nodes()):
+            return _retraced(node, operands, mode, sizes)
+        return remade(node, operands, partial(_expand, mode, sizes, weights))
 
 
 def with_batch(graph: Graph, batch: int) -> Graph:

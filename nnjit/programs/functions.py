@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -185,6 +185,12 @@ class Function(Trainable):
             with fork_delayed(), ctrl_c_delayed():
                 yield
 
+    def _seed_if_new(self, seed: int) -> None:
+        """Take this seed, unless it was given one, or has already trained or drawn numbers from its own."""
+        if self._options[-1] is None and not (self._steps or self._executor.calls.numpy()):
+            self._seed = seed
+            self._executor.seed.assign(seed)
+
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         self.save_state(path)
 
@@ -253,19 +259,32 @@ def _names(structure: Structure) -> tuple[str, ...]:
 def _divergence(name: str) -> str:
     return (
         f"In `{name}`, a loss, a gradient or an update is not finite. That update was not made, and nothing after it "
-        "in the call changed any state. Try a lower learning rate, `clip_norm=` in the optimizer, or standardised "
-        "inputs."
+        "in the call changed any state. Look for NaN in the arguments, and for a label or an index out of range. Or try "
+        "a lower learning rate, `clip_norm=` in the optimizer, or standardised inputs."
     )
 
 
+@overload
 def function(
     fn: Callable[..., Any],
+    device: str = ...,
+    *,
+    threads: int | None = ...,
+    precision: str = ...,
+    seed: int | None = ...,
+) -> Function: ...
+@overload
+def function(
+    *, device: str = ..., threads: int | None = ..., precision: str = ..., seed: int | None = ...
+) -> Callable[[Callable[..., Any]], Function]: ...
+def function(
+    fn: Any = ...,
     device: str = "auto",
     *,
     threads: int | None = None,
     precision: str = "full",
     seed: int | None = None,
-) -> Function:
+) -> Any:
     """Compile `fn`, a function of `nnjit.ops`, models and variables, to one that takes and returns NumPy arrays.
 
     Arguments and results may be nested in tuples, lists and dicts. `fn` is traced once for each set of shapes and
@@ -274,7 +293,9 @@ def function(
     that, and a device that it names is kept. Arguments may also be arrays on a GPU, which "auto" then chooses.
 
     Args:
+        fn: without it, the result is a decorator: `@nj.function(seed=0)`.
         seed: decides the random numbers that have no seed of their own, and the shuffling in `nj.fit`. The other
             options are those of `Model`.
     """
-    return Function(fn, device, threads, precision, seed)
+    compiled = functools.partial(Function, device=device, threads=threads, precision=precision, seed=seed)
+    return compiled if fn is ... else compiled(fn)

@@ -54,7 +54,8 @@ def fit(
     Args:
         step: an `nj.function` that takes a batch of each array. The history has the mean over the rows of each scalar
             in the dict that it returns, or of a lone scalar as "loss".
-        seed: decides the shuffling. The default is the function's own.
+        seed: decides the shuffling, and the random numbers of a step that has no seed and has drawn none yet. The
+            default is the function's own.
         validation_data: a tuple of arrays for `validation_step`, which runs after each epoch. Its scalars get "val_".
         callbacks: as for `Model.fit`. `Checkpoint` and `restore_best` act on the function's state.
         group: `nnjit.distributed.world()`. Each rank's `step` then sees its share of each batch, and `minimize` takes
@@ -63,7 +64,7 @@ def fit(
     require_callable(step, "`step`")
     if isinstance(step, Trainable) and not isinstance(step, Function):
         raise DataError("`step` is a model. Call its own `fit`, or pass a function that calls its `minimize`.")
-    function = step if isinstance(step, Function) else Function(step, "auto", seed=seed)
+    function = step if isinstance(step, Function) else Function(step, "auto")
     with fit_call(function, epochs, batch_size, shuffle, callbacks, verbose, group) as call:
         seed = function._seed if seed is None else checked_seed(seed)
         training = Pass.of(function, _columns(arrays, "arrays", function), call.batch_size)
@@ -73,6 +74,7 @@ def fit(
             call.stack.enter_context(owner._changing)
             if isinstance(owner, Trainable):
                 call.stack.enter_context(fitting(owner, call.coordinator is not None))
+        function._seed_if_new(seed)
         shuffle_seed = call.start(trainer, seed)
         rows = Rows(call.stack.enter_context(feeding(trainer, training.examples)), call.batch_size, None, shuffle_seed)
         held_out = validation and Rows(call.stack.enter_context(feeding(trainer, validation.examples)), call.batch_size)

@@ -10,9 +10,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from nnjit.display import notebook
 from nnjit.display.figures import needs_matplotlib
 from nnjit.errors import DataError
+from nnjit.support import notebook
 from nnjit.support.files import write_atomically
 from nnjit.support.interruptions import delays_fork
 from nnjit.support.options import listed, non_negative

@@ -49,9 +49,8 @@ class Runtime:
         self.feeds = Pool(MOST_FEEDS)
         self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
         self.new_buffers: dict[str, np.ndarray] = {}
-        self._kinds = WeakValueDictionary[
-            Examples[Form], BatchKind
-        ]()  # each lasts as long as a plan or a screen has it
+        # Each lasts as long as a plan or a screen has it.
+        self._kinds = WeakValueDictionary[Examples[Form], BatchKind]()
 
     def task(self, function: Any, *options: Any) -> Task:
         """For a function that changes no weight."""

@@ -62,6 +62,14 @@ def test_each_step_of_a_fit_draws_anew():
     assert len(set(nj.fit(step, floats(40), batch_size=2, epochs=2, verbose=False).steps)) == 40
 
 
+def test_the_seed_of_a_fit_seeds_a_step_that_has_none():
+    def noise(own, of_fit):
+        step = nj.function(seed=own)(lambda x: ops.random_normal(()))
+        return nj.fit(step, floats(4), batch_size=2, seed=of_fit, verbose=False).steps
+
+    assert noise(None, 1) == noise(None, 1) == noise(1, 2) != noise(None, 2)
+
+
 def test_a_predictor_refuses_fresh_numbers():
     with pytest.raises(nj.TraceError, match="draws new random numbers"):
         nj.Model(Noisy(), (32,), device="cpu").predictor()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import nnjit as nj
 from nnjit.backends.reference import interpret
-from nnjit.graph import Op
+from nnjit.graph import Commit, Op
 from nnjit.io.onnx.primitives import FORMS
 from nnjit.io.onnx.rules import REFUSALS, RULES, SOURCES
 from nnjit.nn.modes import ModeDependent
@@ -40,7 +40,7 @@ def leaves(cls):
 
 
 def test_every_op_has_a_rule_or_a_reason():
-    only_in_training = {elementwise.Update, norm.Pooled, reduce.SquaredNorm}
+    only_in_training = {Commit, elementwise.Update, norm.Pooled, reduce.SquaredNorm}
     never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
     decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys()
     groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(ModeDependent), never_in_a_net]
