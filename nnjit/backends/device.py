@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,6 +59,14 @@ class Device(ABC):
     @abstractmethod
     def read(self, source: Array) -> np.ndarray:
         """A new C-contiguous host copy of an array without gaps, once the work before it is done."""
+
+    def writer(self, target: Array) -> Callable[[Array], None]:
+        """`write` for a target that is written often."""
+        return partial(self.write, target)
+
+    def reader(self, source: Array) -> Callable[[], np.ndarray]:
+        """`read` for a source that is read often."""
+        return partial(self.read, source)
 
     @abstractmethod
     def program(self, settings: Settings) -> Program:

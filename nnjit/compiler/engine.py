@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Protocol
 
@@ -41,11 +41,12 @@ class Runnable(Protocol):
     def __call__(self, *inputs: Array) -> list[np.ndarray]:
         """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""
 
-    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
-        """As a call, but the outputs are copied to `targets`, which it gives back."""
+    def run(self, inputs: Sequence[Array], targets: Sequence[Array] | None = None) -> list[Array]:
+        """As a call. With `targets`, the outputs are copied to those, which it gives back."""
 
-    def repeat(self, times: int) -> None:
-        """Run for the effects alone."""
+    @property
+    def repeat(self) -> Callable[[int], None]:
+        """Runs it so many times, for the effects alone."""
 
     def stripped(self) -> Runnable:
         """The same, without what only its making needed."""
@@ -137,7 +138,9 @@ class Interpreted:
                 self._store.write(ref, variables[ref])
         return outputs
 
-    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], targets: Sequence[Array] | None = None) -> list[Array]:
+        if targets is None:
+            return self(*inputs)
         for target, output in zip(targets, self(*inputs), strict=True):
             holder_of(target).write(target, output)
         return list(targets)

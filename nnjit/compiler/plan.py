@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -33,10 +34,10 @@ class Executable:
     """All that running a plan needs. A run allocates nothing on any device. It serves one caller at a time."""
 
     programs: list[Program]
-    _segments: list[Callable[[], None]]
-    _inputs: list[tuple[Device, Array]]
+    repeat: Callable[[int], None]  # runs it so many times; on a single device Python has no part in that
+    _writers: list[tuple[int, Callable[[Array], None]]]  # each with the position of its input
+    _readers: list[Callable[[], np.ndarray]]
     _outputs: list[tuple[Device, Array]]
-    _changes_variables: bool
     _kept_alive: list[Array]
     _constant_bytes: int
 
@@ -45,32 +46,20 @@ class Executable:
         return sum(program.nbytes for program in self.programs) + self._constant_bytes
 
     def __call__(self, *inputs: Array) -> list[np.ndarray]:
-        self._run_on(inputs)
-        return [device.read(array) for device, array in self._outputs]
+        return self.run(inputs)
 
-    def into(self, targets: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
-        self._run_on(inputs)
+    def run(self, inputs: Sequence[Array], targets: Sequence[Array] | None = None) -> list[Array]:
+        for position, write in self._writers:
+            write(inputs[position])
+        self.repeat(1)
+        if targets is None:
+            return [*map(operator.call, self._readers)]
         for (device, output), target in zip(self._outputs, targets, strict=True):
             if isinstance(target, np.ndarray):
                 target[...] = output if isinstance(output, np.ndarray) else device.read(output)
             else:
                 device.write(target, output)
         return list(targets)
-
-    def _run_on(self, inputs: Sequence[Array]) -> None:
-        for position, (device, target) in enumerate(self._inputs):
-            device.write(target, inputs[position])
-        self.repeat(1)
-
-    def repeat(self, times: int) -> None:
-        """On a single device, Python has no part in it."""
-        if len(self._segments) == len(self.programs) == 1:
-            self.programs[0].run(times)
-            return
-        with ctrl_c_delayed() if self._changes_variables else nullcontext():  # or one device could be a step ahead
-            for _ in range(times):
-                for segment in self._segments:
-                    segment()
 
     def stripped(self) -> Executable:
         bare = Executable()
@@ -99,12 +88,15 @@ class Plan(Executable):
         self._kept_alive = list({id(memory): memory for _, memory, _ in self._storage.values()}.values())
         self._constant_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
         self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or _moves_data(n)]
-        self._segments = self._segments_of(self._working)
-        self._changes_variables = any(
-            isinstance(memory.owners[value].node.op, Ref) for node in self._working for value in node.outputs
-        )
+        segments = self._segments_of(self._working)
+        written = (memory.owners[value].node.op for node in self._working for value in node.outputs)
+        changes_state = any(isinstance(op, Ref) for op in written)
+        is_one_program = len(segments) == len(self.programs) == 1
+        self.repeat = self.programs[0].run if is_one_program else partial(_repeat, segments, changes_state)
         self._inputs = list(map(self._bound, graph.inputs))
         self._outputs = list(map(self._bound, graph.outputs))
+        self._writers = list(enumerate(device.writer(array) for device, array in self._inputs))
+        self._readers = [device.reader(array) for device, array in self._outputs]
 
     @property
     def ends(self) -> tuple[list[Array], list[Array]]:
@@ -239,6 +231,12 @@ def _moves_data(node: Node) -> bool:
 
 def calls_of(device: Device) -> ModuleType:
     return importlib.import_module(f"nnjit.backends.{device.kind}.calls")
+
+
+def _repeat(segments: Sequence[Callable[[], None]], changes_state: bool, times: int) -> None:
+    with ctrl_c_delayed() if changes_state else nullcontext():  # or one device could be a step ahead
+        for _ in range(times):
+            _in_turn(segments)
 
 
 def _in_turn(functions: Sequence[Callable[[], None]]) -> None:

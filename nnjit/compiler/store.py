@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -68,6 +68,10 @@ class Store:
         """A copy in the public layout: of the whole array, or of the first `rows` of a row-major one."""
         array = self._arrays[ref]
         return self.storage[ref].device.read(array if rows is None else array[:rows])
+
+    def reader(self, ref: Ref) -> Callable[[], np.ndarray]:
+        """`read`, made quick for an array that will not move."""
+        return self.storage[ref].device.reader(self._arrays[ref])
 
     def write(self, ref: Ref, contents: ArrayLike, first_row: int | None = None) -> None:
         """Replace the whole array, or in a row-major one as many rows as are given, from `first_row`."""

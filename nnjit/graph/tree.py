@@ -30,6 +30,8 @@ class Structure(NamedTuple):
         if self.kind not in (tuple, list, dict) or any(part.kind for part in self.parts):
             return self.filled
         keys = self.keys
+        if self.kind is dict and len(keys) == 1:
+            return lambda leaves: {keys[0]: leaves[0]}
         return (lambda leaves: dict(zip(keys, leaves, strict=False))) if self.kind is dict else self.kind
 
     def paths(self, name: str) -> Iterator[str]:

@@ -67,9 +67,8 @@ class Frozen:
         offsets = {ref: arena.take(ref.spec.nbytes) for ref in sources}
         self.memory = open_device().allocate(arena.size)
         for ref, offset in offsets.items():
-            engine.store.bind(
-                ref, engine.best_location(reads[ref], placed), Storage(open_device(), self.memory, offset)
-            )
+            storage = Storage(open_device(), self.memory, offset)
+            engine.store.bind(ref, engine.best_location(reads[ref], placed), storage)
         self._copied = {ref: op.path for ref, value in sources.items() if isinstance(op := value.node.op, Ref)}
         self._computed = [ref for ref in sources if ref not in self._copied]
         self._computation = Graph([], map(sources.__getitem__, self._computed))

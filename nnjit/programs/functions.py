@@ -143,13 +143,12 @@ class Function(Trainable):
 
     def _run(self, signature: Signature, arrays: Sequence[Array], run: Callable[..., Any]) -> Any:
         """`run` takes a plan's key, the function that traces it and the arrays, as `Executor.run` does."""
+        variant = signature.variants[0] if signature.variants else self._variant(signature)
         while True:
-            variant = self._variant(signature)
-            if not variant.locked:
-                return run(variant, variant.trace, arrays)
-            with variant:
-                if variant.is_current():  # another thread may have moved a model before it let go
+            with variant:  # first, or another thread could move a model after the check
+                if variant.is_current():
                     return run(variant, variant.trace, arrays)
+            variant = self._variant(signature)
 
     def _variant(self, signature: Signature) -> Variant:
         for variant in signature.variants:
@@ -259,8 +258,8 @@ def _names(structure: Structure) -> tuple[str, ...]:
 def _divergence(name: str) -> str:
     return (
         f"In `{name}`, a loss, a gradient or an update is not finite. That update was not made, and nothing after it "
-        "in the call changed any state. Look for NaN in the arguments, and for a label or an index out of range. Or try "
-        "a lower learning rate, `clip_norm=` in the optimizer, or standardised inputs."
+        "in the call changed any state. Look for NaN in the arguments, and for a label or an index out of range. Or "
+        "try a lower learning rate, `clip_norm=` in the optimizer, or standardised inputs."
     )
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nnjit.backends.device import Array
 from nnjit.compiler.engine import Engine, NativeEngine, Runnable
@@ -112,10 +115,10 @@ class Executor(Exclusive):
         try:
             plan, unflatten, writes, can_diverge = cache.plans.get(key) or self._prepare(cache, key, trace)
             if not writes:
-                return unflatten(plan(*inputs) if targets is None else plan.into(targets, inputs))
+                return unflatten(plan.run(inputs, targets))
             with self._changing, fork_delayed():
                 self._begin(can_diverge)
-                result = unflatten(plan(*inputs) if targets is None else plan.into(targets, inputs))
+                result = unflatten(plan.run(inputs, targets))
                 if can_diverge and self._has_diverged():
                     raise DivergenceError(self._divergence())
                 return result
@@ -142,8 +145,13 @@ class Executor(Exclusive):
         self._is_flag_set = not can_diverge
 
     def _has_diverged(self) -> bool:
-        self._is_flag_set = bool(STORE.read(self._healthy._ref))
+        self._is_flag_set = bool(self._read_flag())
         return not self._is_flag_set
+
+    @cached_property
+    def _read_flag(self) -> Callable[[], np.ndarray]:
+        """First used after a run, when the flag has its device."""
+        return STORE.reader(self._healthy._ref)
 
     def forget(self) -> None:
         """Drop every plan, and its memory."""

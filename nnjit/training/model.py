@@ -282,7 +282,7 @@ class Model(Trainable):
             return predict_into(runtime, self._checker, self._screens, x, out, stream, batch_size, training)
         is_plain = (training is False or not flag_or_level("training", training)) and batch_size is None
         if is_plain and (batch := self._screens.find(x)) and len(batch[1][0]) <= batch[0].inference_batch:
-            outputs = runtime.run_arrays(runtime.inference, *batch)
+            outputs = runtime.run_arrays(runtime.inference, batch[0], batch[1])
         else:
             examples = self._checker.inputs(x)
             size = None if batch_size is None else whole_number("batch_size", batch_size)

@@ -49,6 +49,7 @@ class Runtime:
         self.feeds = Pool(MOST_FEEDS)
         self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
         self.new_buffers: dict[str, np.ndarray] = {}
+        self._latest_training: Task | None = None  # making one costs a tenth of a small `train_step`
         # Each lasts as long as a plan or a screen has it.
         self._kinds = WeakValueDictionary[Examples[Form], BatchKind]()
 
@@ -57,10 +58,12 @@ class Runtime:
         return Task(function, self.state, options, self.state.updater.frozen)
 
     def training_task(self, function: Any, *options: Any) -> Task:
-        updater = self.state.updater
-        updater.require_trainable()
-        self.new_buffers = {}
-        return Task(function, self.state, options, updater.revision())
+        updater, task = self.state.updater, self._latest_training
+        self.new_buffers, revision = {}, updater.revision()
+        if not (task and task.revision == revision and task.function is function and task.options == options):
+            updater.require_trainable()
+            task = self._latest_training = Task(function, self.state, options, revision)
+        return task
 
     def freeze(self, frozen: frozenset[str]) -> None:
         self.state.updater.freeze(frozen)
@@ -69,6 +72,7 @@ class Runtime:
     def forget(self) -> None:
         """Drop every plan."""
         self.executor.forget()
+        self._latest_training = None
         self.feeds = Pool(MOST_FEEDS)
 
     def kind_of(self, examples: Examples[Column]) -> BatchKind:

@@ -63,7 +63,8 @@ def test_ctrl_c_between_two_devices_waits_for_the_step(cuda):
     model, (x, y) = nj.Model(net, (4,), loss="cross_entropy"), blobs(32)
     twin = replay(copy.deepcopy(replay(model, x, y, 1)), x, y, 1)
     [prepared] = model._runtime.executor._idle[0].plans.values()
-    prepared.plan._segments[-2] = interrupting(prepared.plan._segments[-2])
+    segments = prepared.plan.repeat.args[0]
+    segments[-2] = interrupting(segments[-2])
     with pytest.raises(KeyboardInterrupt):
         model.train_step(x, y)
     assert_same(model.state_dict(), twin.state_dict())

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -31,6 +35,12 @@ class CpuDevice(Device):
 
     def read(self, source: np.ndarray) -> np.ndarray:
         return source.copy()
+
+    def writer(self, target: np.ndarray) -> Callable[[np.ndarray], None]:
+        return partial(operator.setitem, target, ...)
+
+    def reader(self, source: np.ndarray) -> Callable[[], np.ndarray]:
+        return source.copy
 
     def program(self, settings: Settings) -> CpuProgram:
         return CpuProgram(self, settings)

@@ -61,7 +61,7 @@ class CpuProgram(Program):
     def __init__(self, device: Device, settings: Settings) -> None:
         super().__init__(device, settings)
         self._stages: list[list[list[Launch]]] = []  # these keep the arrays alive
-        self._cursor = np.zeros(5, np.int64)
+        self._cursor = np.zeros(5, np.int64).data  # a memoryview is quicker to index
         self._other_rows: dict[int, list[int]] = {}  # jumps and stops, by their places in the table
         self._predicates: dict[int, np.ndarray] = {}  # by the place of the jump
         self._blocks: list[tuple[int | None, list[list[int]]]] = []  # where each starts over, and its jumps out
@@ -142,7 +142,7 @@ class CpuProgram(Program):
         self.table = table
         self._rows, self.nbytes = len(table), self.nbytes + self._calls.nbytes
         self._helpers = int(counts.max(initial=1)) - 1
-        self._run = native(run_stages, POOL.state, table, self._cursor)
+        self._run = native(run_stages, POOL.state, table, self._cursor.obj)
         # Whether or not this shape needs them, so that a larger one compiles nothing.
         POOL.grow(self.settings.threads - 1)
 
@@ -166,19 +166,21 @@ class CpuProgram(Program):
         self._stages = []
 
     def run(self, repeats: int = 1) -> None:
-        POOL.grow(self._helpers)  # after a fork
+        if self._helpers > POOL.helpers:  # after a fork
+            POOL.grow(self._helpers)
         if self._other_rows:
             for _ in range(repeats):
-                self._run_in_bursts()
+                self._run_in_chunks()
             return
-        self._cursor[ROW], self._cursor[BUDGET] = 0, repeats * self._rows
+        cursor = self._cursor
+        cursor[ROW], cursor[BUDGET] = 0, repeats * self._rows
         self._run()
-        if self._cursor[RAISED]:
-            raise_failure(int(self._cursor[RAISED]))
+        if cursor[RAISED]:
+            raise_failure(cursor[RAISED])
 
-    def _run_in_bursts(self) -> None:
-        """Between bursts Python sees signals, and calls what a stop stands for."""
-        cursor, last = self._cursor.data, self._rows - 1
+    def _run_in_chunks(self) -> None:
+        """Between chunks of iterations Python sees signals, and calls what a stop stands for."""
+        cursor, last = self._cursor, self._rows - 1
         cursor[ROW], cursor[BUDGET] = 0, MOST_ROWS
         while cursor[ROW] != last:
             self._run()

@@ -32,10 +32,8 @@ TAKEN, UNCLAIMED, UNFINISHED, ASLEEP, SHARDS_END, FAILURE, WAKE_UPS = range(0, 1
 HELPERS, LOCK, ACQUIRE, RELEASE, YIELD, CLOCK = range(112, 118)  # the last four are C functions
 POLLS_BEFORE_YIELDING, YIELDS_BEFORE_SLEEPING = 32, 100  # about 2 us, and 0.3 ms
 ROW, BUDGET, RAISED, SECONDS, NANOSECONDS = range(5)  # a run's cursor
-BURST_NANOSECONDS, ITERATIONS_PER_LOOK = (
-    50_000_000,
-    16,
-)  # how long a loop keeps from Python, and how often it reads the clock
+CHUNK_NANOSECONDS = 50_000_000  # how long a loop keeps from Python
+ITERATIONS_PER_LOOK = 16  # at the clock
 STOP, JUMP, JUMP_IF, JUMP_UNLESS = -1, -2, -3, -4  # in place of a count; a row's third word is where to jump to
 
 
@@ -88,7 +86,7 @@ def _wake(pool: np.ndarray, wanted: int) -> None:
 def run_stages(pool: np.ndarray, stages: np.ndarray, cursor: np.ndarray) -> None:
     """From the cursor's row, run its budget of rows or up to a stop, starting over at the end. The cursor moves on.
 
-    Nobody knows how long a loop will take. So if the pool has a clock, a run also ends after a burst of iterations.
+    Nobody knows how long a loop will take. So if the pool has a clock, a run also ends after a chunk of iterations.
     """
     # A second caller finds the pool taken, and runs its own shards.
     has_pool = pool[HELPERS] > 0 and not atomic_swap(pool, TAKEN, 1)
@@ -103,7 +101,7 @@ def run_stages(pool: np.ndarray, stages: np.ndarray, cursor: np.ndarray) -> None
             if count == JUMP and pool[CLOCK] and (iterations <= 2 or iterations % ITERATIONS_PER_LOOK == 0):
                 now = _now(pool, cursor)
                 started = started or now
-                if abs(now - started) > BURST_NANOSECONDS:  # the clock may be set back
+                if abs(now - started) > CHUNK_NANOSECONDS:  # the clock may be set back
                     break
             continue
         if has_pool and count > 1:
