@@ -277,7 +277,7 @@ def function(
     *, device: str = ..., threads: int | None = ..., precision: str = ..., seed: int | None = ...
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def function(
-    fn: Any = ...,
+    fn: Callable[..., Any] | None = None,
     device: str = "auto",
     *,
     threads: int | None = None,
@@ -297,4 +297,4 @@ def function(
             options are those of `Model`.
     """
     compiled = functools.partial(Function, device=device, threads=threads, precision=precision, seed=seed)
-    return compiled if fn is ... else compiled(fn)
+    return compiled if fn is None else compiled(fn)

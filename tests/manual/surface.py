@@ -28,6 +28,8 @@ def members(cls):
     """Its methods and properties, apart from those that it has from another public class or from outside."""
     if not inspect.isclass(cls) or cls in (nj.Spec, *DESCRIBED_ELSEWHERE):
         return {}
+    if cls is nj.Variable:  # in all else it is a traced value
+        return {name: getattr(cls, name) for name in ("numpy", "assign")}
     public = {thing for module in namespaces().values() for thing in names(module).values()} - {cls}
     inherited = {name for base in cls.__mro__ if base in public for name in dir(base)}
     own = {

@@ -13,7 +13,7 @@ from tests.gpu_rig import run_python
 from tests.nets import blobs, stateful
 from tests.saving import sample
 
-SAMPLE = sample.FOLDER / "format-1.safetensors"
+SAMPLE = sample.FOLDER / "format-2.safetensors"
 
 
 def fuzzed(original, folder, device, batch, seeds):
@@ -33,8 +33,9 @@ def test_a_mutated_model_is_refused_or_runs_safely(tmp_path):
     fuzzed(tmp_path / "model", tmp_path, "cpu", "blobs()", range(80))
 
 
-def test_mutations_of_every_op(tmp_path):
-    fuzzed(SAMPLE, tmp_path, "reference", "sample.batch()", range(100))
+@pytest.mark.parametrize("version", [1, 2])
+def test_mutations_of_every_op(version, tmp_path):
+    fuzzed(sample.FOLDER / f"format-{version}.safetensors", tmp_path, "reference", "sample.batch()", range(100))
 
 
 @pytest.mark.full

@@ -50,6 +50,9 @@ class Sample(nj.Module):
         self.cell, self.policy, self.value = nj.Linear(2), nj.Linear(3), nj.Linear(1)
         self.same_cell = self.cell
 
+    def energy(self, h):
+        return ops.tanh(self.cell(h)).sum()
+
     def forward(self, image, words):
         vectors = self.norm(self.words(words))
         attended = ops.softmax(vectors @ vectors.mT) @ vectors
@@ -57,6 +60,11 @@ class Sample(nj.Module):
         state = nj.cond(ops.sum(state) > 0, lambda h: h + 1, ops.negative, state)
         noise = ops.broadcast_to(ops.random_uniform((1,), seed=ops.sum(words)), (6, 1)).mean() + vectors[:, 0]
         picked = attended[ops.arange(image.shape[0]), 1]
+        seen = self.buffer("seen", (), 0.0)
+        if self.training:
+            seen.assign(seen + 1 / words.shape[1])
+            state = state + ops.random_uniform(state.shape)
+        force = nj.grad(self.energy)(state) + ops.stop_gradient(state) * seen
         whitened, _, _ = batch_norm_training(picked, None, None, 0.1)
         parts = (
             self.pool(self.image(image)),
@@ -64,6 +72,7 @@ class Sample(nj.Module):
             ops.dropout(state, 0.5, seed=1),
             noise,
             whitened,
+            force,
         )
         features = ops.concatenate(parts, 1)
         return ops.softmax(self.policy(features)), self.value(features)
@@ -95,7 +104,7 @@ def write():
     overrides = {"policy": {"lr": schedules.Step(0.05, 2), "weight_decay": 0}}
     model = nj.Model(
         Sample(),
-        [(1, 4, 4), (3,)],
+        [(1, 4, 4), (None,)],
         input_dtype=[None, "int64"],
         loss=[nj.losses.CrossEntropy(label_smoothing=0.1), lambda prediction, target: (prediction - target) ** 4],
         loss_weights=[1, 0.5],
