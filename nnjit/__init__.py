@@ -143,5 +143,8 @@ else:
         return importlib.import_module("nnjit.sklearn")
 
     def __dir__() -> list[str]:
-        """`help` and completers read all that is listed, so it is listed only where that would work."""
+        """The module's names.
+
+        `sklearn` is among them only if it can be imported, since `help` and completers read them all.
+        """
         return sorted({*globals(), *(["sklearn"] if importlib.util.find_spec("sklearn") else [])})

@@ -49,7 +49,7 @@ def main() -> int:
 
 
 def versions(*others: str) -> str:
-    """Those of the packages that nnjit compiles with, and of any others that are named."""
+    """The versions of the packages that nnjit compiles with, and of `others`."""
     return stack.listed(*stack.PACKAGES, *others)
 
 

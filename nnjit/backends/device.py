@@ -91,7 +91,10 @@ class Scratch:
         self._busy: list[Array] = []
 
     def take(self, device: Device, nbytes: int) -> Array:
-        """A piece that is outgrown gives way to one at least twice as large, so that few sizes accumulate."""
+        """A piece of at least `nbytes`.
+
+        One that is outgrown is replaced by one at least twice as large, so few accumulate.
+        """
         fitting = [index for index, memory in enumerate(self._idle) if memory.nbytes >= nbytes]
         if fitting:
             self._busy.append(self._idle.pop(fitting[0]))

@@ -23,7 +23,7 @@ def canonical(name: object, also: tuple[str, ...] = ()) -> str:
 
 @delays_fork
 def open_device(name: str) -> Device:
-    """Raises `DeviceError`, saying what to install, if the device is not there."""
+    """The device of this name. Raises `DeviceError`, saying what to install, if it is not there."""
     kind, _, index = canonical(name).partition(":")
     if kind == "cuda":
         return cuda.open_device(int(index or 0))
@@ -38,7 +38,7 @@ def holder_of(array: Array) -> Device:
 
 @delays_fork
 def own_gpu() -> Device:
-    """The first, unless `mpiexec` started several ranks on this host. Those take its GPUs in turn.
+    """This process's GPU: the first, unless `mpiexec` started several ranks on this host, which get them round-robin.
 
     Raises `DeviceError` if there is none to use, and warns if that is so although the machine has one.
     """

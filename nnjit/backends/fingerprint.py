@@ -18,7 +18,7 @@ VERSIONED_PACKAGES = {"numba", "numba_cuda", "llvmlite", "numpy", "cuda", *sys.s
 
 
 def fingerprint(*parts: object) -> str:
-    """Functions count by their code and by the globals and closures that they reach, helpers included."""
+    """A hash of `parts`. Functions count by their code and by the globals, closures and helpers that they reach."""
     digest = hashlib.sha256()
     for token in _tokens((VERSIONS, parts), seen={}):
         digest.update(token.encode() + b"\0")

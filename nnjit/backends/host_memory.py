@@ -46,7 +46,7 @@ def require(nbytes: int, what: str) -> None:
 
 
 def free_bytes(root: Path = Path("/")) -> float:
-    """The least that the machine, the container and the process's limits leave. Infinite where none is known."""
+    """The bytes still free: the least that the machine, the container and the process's limits leave, or infinity."""
     machine, status, limits = (_text(root / "proc" / name) for name in ("meminfo", "self/status", "self/limits"))
     physical = 1024 * _total("MemAvailable|SwapFree", machine) if "MemAvailable" in machine else math.inf
     unwritten = max(0, sum(_granted.copy().values()) - 1024 * _total("RssAnon|VmSwap", status))

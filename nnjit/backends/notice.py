@@ -64,8 +64,8 @@ def _in_terminal() -> Iterator[None]:
         print(" " * len(text), end=back, file=sys.stderr, flush=True)
 
 
-class Cell:
-    """A cell has one notice, which stays until its end so that the page does not jump between kernels."""
+class CellNotice:
+    """The notice of one notebook cell. It stays until the cell ends, so that the page does not jump between kernels."""
 
     def __init__(self) -> None:
         self._output, self._count = notebook.Output(), 0
@@ -88,4 +88,4 @@ class Cell:
         self._output.show({"text/plain": text, "text/html": text and f"<i>{text}</i>"})
 
 
-_this_cell = functools.cache(Cell)
+_this_cell = functools.cache(CellNotice)

@@ -16,7 +16,7 @@ class Places(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """`length` places along the middle axis."""
+    """A copy of `length` positions along the middle axis."""
 
     source: Places
     target: Places

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjit.backends.registry import CHAINS
 from nnjit.compiler.engine import new_engine
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.compiler.settings import checked_settings
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, constant, placeholder
@@ -19,9 +19,11 @@ from nnjit.ops.dispatch import Eager, as_array
 from nnjit.ops.sampling import key_of
 from nnjit.transforms.autodiff import gradients
 
-KEPT_BYTES = 4 * 2**20  # of a graph's values. A larger plan is not kept: it would hold much memory to save little.
+KEPT_BYTES = (
+    4 * 2**20
+)  # the most that a graph's values may take for its plan to be kept: a larger one would save little
 
-_plans = Pool(kinds=64)
+_plans = ObjectPool(kinds=64)
 
 
 def vjp(
@@ -51,8 +53,8 @@ def vjp(
         floats = [value for value in graph.inputs if value.dtype.kind == "f"]
         with tracing() as trace:
             cotangents = [placeholder(value.spec) for value in graph.outputs]
-            shares = gradients(graph.outputs, cotangents, floats)
-        backward = Closure([*graph.inputs, *impure, *cotangents], shares, trace.effects, lambda node: True).closed()
+            found = gradients(graph.outputs, cotangents, floats)
+        backward = Closure([*graph.inputs, *impure, *cotangents], found, trace.effects, lambda node: True).closed()
         given = [array.astype(output.dtype) for array, output in zip(given, outputs, strict=True)]
         results = dict(zip(floats, engine.plan(backward)(*arrays, *kept, *given), strict=True))
         return tuple(results.get(value) for value in graph.inputs)

@@ -36,20 +36,20 @@ from nnjit.support.interruptions import ctrl_c_delayed, fork_delayed
 class Runnable(Protocol):
     @property
     def nbytes(self) -> int:
-        """The memory of its own, outside the workspace."""
+        """The memory that it holds apart from the workspace."""
 
     def __call__(self, *inputs: Array) -> list[np.ndarray]:
         """The outputs, as new arrays. The caller has checked the inputs' shapes and dtypes."""
 
     def run(self, inputs: Sequence[Array], targets: Sequence[Array] | None = None) -> list[Array]:
-        """As a call. With `targets`, the outputs are copied to those, which it gives back."""
+        """Run once and return the outputs: new arrays, or `targets` with the outputs copied into them."""
 
     @property
     def repeat(self) -> Callable[[int], None]:
         """Runs it so many times, for the effects alone."""
 
     def stripped(self) -> Runnable:
-        """The same, without what only its making needed."""
+        """The same runnable, without what was needed only to build it."""
 
 
 class Engine(ABC):
@@ -65,13 +65,14 @@ class Engine(ABC):
 
     @abstractmethod
     def plan(self, graph: Graph, workspace: Workspace | None = None) -> Runnable:
-        """Ready a graph whose sizes are bound."""
+        """Make a runnable of a graph whose sizes are bound."""
 
 
 class NativeEngine(Engine):
-    """With `merges`, equal ops are computed once, and element-wise ones are merged outside loops too.
+    """Compiles a graph to a plan of kernel launches.
 
-    That is for a training step, which runs often enough to repay a compile for each new chain.
+    With `merges`, equal ops are computed once, and element-wise ones are merged outside loops too. That is for a
+    training step, which runs often enough to repay a compile for each new chain.
     """
 
     def __init__(self, device: str, settings: Settings, store: Store = STORE, merges: bool = False) -> None:

@@ -21,10 +21,10 @@ TRANSFER_SECONDS, BUS_BYTES_PER_SECOND = 25e-6, 8e9  # a transfer goes through P
 UNKNOWN_TURNS = 16  # what a loop is taken to run, if only its test ends it
 
 # A training step, from its forward pass.
-PASSES = 3  # that one, and the gradients of the inputs and of the weights
+PASSES = 3  # the forward pass, the input gradients and the weight gradients
 STEP_KERNELS = 12  # to fetch the batch, take the loss, check the gradients and log the results
 UPDATE_PASSES = 8  # over each weight's bytes, by the check and by Adam
-STATE_COPIES = 4  # of each weight: itself, its gradient and Adam's averages
+STATE_COPIES = 4  # arrays for each weight: itself, its gradient and Adam's two averages
 STEP_TRANSFERS = 5  # where the device changes: the values, their gradients, and the scalars that gate the update
 
 
@@ -56,7 +56,7 @@ class Estimate:
         self.cpu, self.gpu = (device.name for device in devices)
         self.training = training
         self.layers: dict[str, dict[str, float]] = {}  # in running order; seconds by device
-        self.nbytes: Counter[str] = Counter()  # that each layer keeps on its device
+        self.nbytes: Counter[str] = Counter()  # the memory that each layer keeps on its device
         self._settled, self._devices, self._settings = settled, devices, settings
         self._leaders = leaders(graph)
         self._transfers = defaultdict[tuple[Site, Site], float](float)  # seconds, if the two sites' devices differ
@@ -190,7 +190,7 @@ def _iterations(loop: Loop, node: Node) -> int:
 
 
 def leaders(graph: Graph) -> dict[str, str]:
-    """For each layer in a branch or a loop, the layer that it goes with."""
+    """For each layer in a branch or a loop, the layer whose device it takes."""
     follows: dict[str, str] = {}
 
     def leader(layer: str) -> str:

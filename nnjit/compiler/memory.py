@@ -14,7 +14,7 @@ from nnjit.transforms.blocks import outlive_loops
 
 class MemoryPlan(NamedTuple):
     owners: dict[Value, Value]  # whose memory each value is in: its own, or that of what it views or overwrites
-    offsets: dict[Value, int]  # of the owners that live in an arena, which variables and constants do not
+    offsets: dict[Value, int]  # for the owners that live in an arena, so not for variables and constants
     arena_sizes: dict[str, int]  # by device
 
 
@@ -46,7 +46,10 @@ class Arena:
 
 
 def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
-    """Without `reuse` every value has its own memory, which tells a planner's fault from a kernel's."""
+    """Give each value an offset in its device's arena.
+
+    Without `reuse` every value has its own memory, which tells a planner's fault from a kernel's.
+    """
     owners = _owners(graph)
     last_use = {owners[value]: node for node in graph.nodes for value in (*node.inputs, *node.outputs)}
     for value in (*graph.inputs, *graph.outputs):

@@ -70,7 +70,7 @@ class Executable:
 
 
 class Plan(Executable):
-    """It also keeps its graph and where each value lies, for those who look inside."""
+    """An executable that also keeps its graph and where each value lies, for profiling, predictors and tests."""
 
     def __init__(
         self,
@@ -210,7 +210,7 @@ class Plan(Executable):
 
 
 def without_idle_assignments(steps: Mapping[Node, Lowering]) -> dict[Node, Lowering]:
-    """An assignment needs no kernel if its value was computed in place, where it is to go."""
+    """Drop the kernel of each assignment whose value was already computed in place, in its target."""
 
     def is_idle(node: Node) -> bool:
         is_assignment = isinstance(node.op, Update) and node.op.formula == ASSIGN

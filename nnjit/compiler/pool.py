@@ -9,8 +9,8 @@ from nnjit.support.interruptions import fork_delayed
 Item = TypeVar("Item")
 
 
-class Pool:
-    """Things that serve one caller at a time and are costly to make. It keeps the kinds used most recently.
+class ObjectPool:
+    """Idle objects, by key, that serve one caller at a time and are costly to make. The latest keys are kept.
 
     Each of its operations is atomic under the GIL, so there is no lock for a fork to leave taken.
     """

@@ -31,7 +31,10 @@ class Storage(NamedTuple):
 
 
 class Store:
-    """An array is freed once nothing refers to its `Ref`. On the device "reference", floats are float64."""
+    """The arrays of variables, by `Ref`.
+
+    An array is freed once nothing refers to its `Ref`. On the device "reference", floats are float64.
+    """
 
     def __init__(self) -> None:
         self.locations: WeakKeyDictionary[Ref, Location] = WeakKeyDictionary()
@@ -56,7 +59,7 @@ class Store:
         self.locations[ref], self.storage[ref] = location, storage
 
     def release(self, ref: Ref) -> None:
-        """Let go of its array now, since graphs have cycles and so keep a `Ref` until the garbage collector runs."""
+        """Free the array now, since graphs have cycles and so keep a `Ref` until the garbage collector runs."""
         self.storage.pop(ref, None)
         self._arrays.pop(ref, None)
 
@@ -81,7 +84,7 @@ class Store:
 
 
 def host_bytes(variables: Iterable[tuple[Ref, Location]]) -> int:
-    """What those that are not on a GPU take."""
+    """The bytes taken by those of the variables that are not on a GPU."""
     return sum(_as_stored(ref.spec, where).nbytes for ref, where in variables if not where.device.startswith("cuda"))
 
 

@@ -14,7 +14,7 @@ NARROW_FLOATS = "bfloat16", "float8"  # NumPy has none of these of its own, and 
 
 
 def host_array(data: Any, name: str) -> np.ndarray:
-    """`data` as NumPy has it, in any real dtype, order and alignment."""
+    """`data` as a NumPy array, in any real dtype, order and alignment."""
     if type(data) is not np.ndarray:
         data = _converted(data, name)
     if data.dtype.kind not in "biuf":
@@ -43,13 +43,13 @@ def downloaded(array: Array) -> np.ndarray:
 
 
 def column_names(data: Any) -> Names | None:
-    """Those of a data frame."""
+    """The column names of a data frame, or None for anything else."""
     columns = None if type(data) is np.ndarray else getattr(data, "columns", None)
     return None if columns is None else tuple(map(str, getattr(data, "column_names", columns)))
 
 
 def _detached(data: Any) -> Any:
-    """A tensor that records gradients, or holds a type that NumPy lacks, gives up its data only like this."""
+    """A PyTorch tensor in a form that NumPy can read: detached, and widened if NumPy lacks its dtype."""
     if hasattr(data, "requires_grad") and hasattr(data, "detach"):
         is_narrow = str(data.dtype).rpartition(".")[2].startswith(NARROW_FLOATS)
         return data.detach().float() if is_narrow else data.detach()

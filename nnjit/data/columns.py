@@ -15,7 +15,7 @@ from nnjit.backends.device import Array, Settings
 from nnjit.backends.devices import canonical
 from nnjit.compiler import new_engine
 from nnjit.compiler.engine import Runnable
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.data.arrays import Names, downloaded
 from nnjit.errors import DataError
 from nnjit.graph import Graph, Spec, Value, placeholder, scope
@@ -24,7 +24,7 @@ from nnjit.ops.elementwise import cast, indicator
 
 HOST_CHUNK, GPU_CHUNK = 2**17, 2**19  # elements to check at a time
 
-_fault_counters = Pool(kinds=16)  # each holds two chunks
+_fault_counters = ObjectPool(kinds=16)  # each holds two chunks
 
 
 class Form(NamedTuple):
@@ -37,7 +37,7 @@ class Form(NamedTuple):
     def adapt(self, batch: Value) -> Value:
         if self.gpu is None:
             return batch
-        with scope(device=self.gpu):  # a first reader there makes it arrive there
+        with scope(device=self.gpu):  # reading it there first makes the input arrive on that GPU
             return cast(ops.transpose(batch, range(batch.ndim)), self.row.dtype)
 
 
@@ -62,7 +62,7 @@ class Column:
         return Form(self.row, Spec(self.row.shape, self.array.dtype) if gpu else self.row, gpu)
 
     def take(self, rows: slice | np.ndarray) -> Array:
-        """Floats keep their width, since writing them to a device converts them."""
+        """These rows, in the net's shape and kind of dtype. Floats keep their width, since the device converts them."""
         part = self.array[rows]
         if isinstance(part, np.ndarray) and part.dtype.kind != self.row.dtype.kind:
             part = part.astype(self.row.dtype)

@@ -31,7 +31,7 @@ Item = TypeVar("Item")
 
 
 class Examples(NamedTuple, Generic[Item]):
-    """Columns, or whatever stands for them: their forms, or a traced batch of each."""
+    """Inputs, targets and sample weights: as columns, as their forms, or as a traced batch of each."""
 
     inputs: tuple[Item, ...]
     targets: tuple[Item, ...] = ()
@@ -42,11 +42,11 @@ class Examples(NamedTuple, Generic[Item]):
         return [item for group in self for item in group if item is not None]
 
     def map(self, function: Callable[[Item], Any]) -> Examples[Any]:
-        """In the order of `flat`."""
+        """Apply `function` to each item, in the order of `flat`."""
         return Examples(*[tuple([None if item is None else function(item) for item in group]) for group in self])
 
     def filled(self, items: Sequence[Any]) -> Examples[Any]:
-        """With these in place of `flat`."""
+        """The same structure, holding `items` in place of `flat`."""
         remaining = iter(items)
         return self.map(lambda _: next(remaining))
 
@@ -65,7 +65,10 @@ class Checker:
         self.names = names + (None,) * (len(self._samples) + network.output_count - len(names))
 
     def inputs(self, x: Any, name: str = "x", borrow: Callable[[Any, str], Any] | None = None) -> Examples[Column]:
-        """`borrow` gives a view of an array on a GPU, or None. Its values go unchecked, so that nothing waits."""
+        """Check the inputs.
+
+        `borrow` gives a view of a GPU array, or None; such values go unchecked, so nothing waits.
+        """
         given = _named(x, name, len(self._samples) if self.network.lists_inputs else None, "inputs")
         columns: list[Column] = []
         for (own_name, data), sample, fitted in zip(given, self._samples, self.names, strict=False):
@@ -117,7 +120,7 @@ class Checker:
     def weighed_by_class(
         self, examples: Examples[Column], class_weight: Any, exempt: np.ndarray | None = None
     ) -> Examples[Column]:
-        """With each row's weight multiplied by that of its class, except in the rows that `exempt` marks."""
+        """Multiply each row's weight by that of its class, except in the rows that `exempt` marks."""
         assert self.objective is not None
         heads, weights = self.objective.heads, list(examples.weights)
         outputs = self.network.output_rows(self.sizes(examples.inputs))
@@ -134,7 +137,7 @@ class Checker:
         return examples._replace(weights=tuple(weights))
 
     def output_gradients(self, x: Any, gradient: Any) -> Examples[Column]:
-        """The gradients stand where targets would."""
+        """Check the inputs and the output gradients of `Model.backward`. The gradients take the targets' place."""
         inputs, columns = self.inputs(x).inputs, []
         outputs = self.network.output_rows(self.sizes(inputs))
         given = _named(gradient, "output_gradient", len(outputs) if self.network.lists_outputs else None, "outputs")

@@ -15,13 +15,13 @@ from nnjit.data.examples import Checker, Examples, index_range_at
 from nnjit.graph import Spec
 from nnjit.nn.constraints import FINITE
 
-MOST_SCREENS = 1024  # beyond that they start afresh
+MOST_SCREENS = 1024  # beyond this many, all screens are dropped
 
 Test: TypeAlias = Callable[[np.ndarray], bool]
 
 
 class Screen(NamedTuple):
-    """What is left to do for batches of one shape and dtype."""
+    """The value tests and conversions that remain for batches of one shape and dtype."""
 
     kind: Any
     tests: list[tuple[int, Test]]  # each with the position of its array
@@ -29,7 +29,7 @@ class Screen(NamedTuple):
 
 
 class Screens:
-    """One for each shape and dtype of batch that a model has been given."""
+    """A `Screen` for each shape and dtype of batch that a model has been given."""
 
     def __init__(self, checker: Checker) -> None:
         self._lists_inputs, self._lists_outputs = checker.network.lists_inputs, checker.network.lists_outputs
@@ -37,7 +37,7 @@ class Screens:
         self._known: dict[Hashable, Screen] = {}
 
     def find(self, x: Any, y: Any = None) -> tuple[Any, list[np.ndarray]] | None:
-        """If the batch passes: the `kind` that it was learnt with, and its arrays, ready for a plan."""
+        """The `kind` given to `learn` and the arrays ready for a plan, or None if the batch needs the full check."""
         signature, arrays = self._signature(x, y)
         if (screen := self._known.get(signature)) is None:
             return None
@@ -50,7 +50,7 @@ class Screens:
         return kind, arrays
 
     def learn(self, x: Any, y: Any, examples: Examples[Column], kind: Any) -> None:
-        """`x` and `y` have passed the full check, and become `examples`."""
+        """Make a screen for batches like `x` and `y`, which have passed the full check and become `examples`."""
         signature, arrays = self._signature(x, y)
         if signature is None or signature in self._known or not all(map(_is_small_and_plain, arrays)):
             return
@@ -69,7 +69,7 @@ class Screens:
         self._known[signature] = Screen(kind, tests, list(batches))
 
     def _signature(self, x: Any, y: Any) -> tuple[Hashable, list[Any]]:
-        """None, unless all are plain arrays."""
+        """The batch's shapes and dtypes, or None unless all are plain arrays; and the arrays."""
         if type(x) is np.ndarray and not self._has_lists:  # the usual case, where microseconds count
             if y is None:
                 return (x.shape, x.dtype), [x]
@@ -99,7 +99,7 @@ def _is_ready(column: Column) -> bool:
 
 
 def _tests(column: Column) -> list[Test]:
-    """Searching the bytes of a small mask for a 0 is several times quicker than `all`."""
+    """The tests of a column's values. Searching a small mask's bytes for a 0 is several times quicker than `all`."""
     given, wanted, constraint = column.array.dtype, column.row.dtype, column.constraint
     if constraint is None:
         return []

@@ -11,7 +11,7 @@ CPU_COLOUR, REFERENCE_COLOUR, GPU_COLOURS = "#0b6bb5", "#6e7781", ("#b45309", "#
 
 
 def colour_of(device: str) -> str:
-    """Each carries white text. The CPU's and the first GPU's differ for the colour-blind too."""
+    """A device's colour. Each can carry white text, and the CPU's and first GPU's differ for the colour-blind too."""
     if device.startswith("cuda"):
         return GPU_COLOURS[int(device.partition(":")[2] or 0) % len(GPU_COLOURS)]
     return CPU_COLOUR if device == "cpu" else REFERENCE_COLOUR
@@ -36,7 +36,7 @@ def new_figure(panels: int, width: float, height: float, *, managed: bool = True
 
 
 def _close(figure: Any, **options: object) -> None:
-    """Jupyter shows every open figure when a cell ends, so one that is the cell's result would appear twice."""
+    """Close a figure. Jupyter shows every open one when a cell ends, so a cell's result would appear twice."""
     from matplotlib import pyplot
 
     pyplot.close(figure)

@@ -64,7 +64,7 @@ def _worded(results: Mapping[str, float]) -> list[str]:
 
 
 class TextBar:
-    """For a terminal or a log."""
+    """A tqdm bar, for a terminal or a log."""
 
     def __init__(self, title: str, total: int | None) -> None:
         from tqdm import tqdm
@@ -94,7 +94,7 @@ class TextBar:
 
 
 class NotebookBar:
-    """Plain HTML, with the same in text."""
+    """A progress bar in plain HTML, with a text form as a fallback."""
 
     def __init__(self, title: str, total: int | None) -> None:
         self.title, self._total, self._steps = title, total, 0
@@ -171,8 +171,8 @@ class Line:
             self.pending, self._shown_at = None, time.monotonic()
 
 
-class Cell:
-    """Keeps a loop of short fits from flooding the page, or the channel to it."""
+class CellBars:
+    """The bars of one notebook cell. It keeps a loop of short fits from flooding the page, or the channel to it."""
 
     def __init__(self) -> None:
         self._lines: list[Line] = []
@@ -195,4 +195,4 @@ class Cell:
         self._flush()
 
 
-_this_cell = functools.cache(Cell)
+_this_cell = functools.cache(CellBars)

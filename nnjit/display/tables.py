@@ -28,7 +28,7 @@ class Table(NamedTuple):
         )
 
     def html(self) -> str:
-        """It sets no background and no colour of text, so that it suits any theme. Empty columns are left out."""
+        """The table without its empty columns. It sets no background or text colour, so that it suits any theme."""
         columns = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
 
         def cell(tag: str, index: int, text: str) -> str:
@@ -46,7 +46,7 @@ class Table(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """In HTML, a list that starts folded if it is long."""
+    """A titled list. In HTML it starts folded if it is long."""
 
     title: str
     lines: Sequence[str]

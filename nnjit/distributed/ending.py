@@ -31,7 +31,10 @@ class Watch:
 
 
 class Exit(SystemExit):
-    """Only one that nothing catches counts. The interpreter then reads its `code`, with no Python running."""
+    """A `SystemExit` that notes a failing status if nothing catches it.
+
+    Only then is its `code` read by the interpreter itself, with no Python frame running.
+    """
 
     has_failed = False
 
@@ -58,7 +61,7 @@ def flush_output() -> None:
 
 
 def _die_if_failed(has_failed: bool) -> None:
-    """Until a rank has started MPI, MPICH's `mpiexec` ends the job only if that rank dies of a signal."""
+    """End a failed rank by a signal. Until a rank has started MPI, nothing else makes MPICH's `mpiexec` end the job."""
     if has_failed:
         flush_output()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -66,7 +69,7 @@ def _die_if_failed(has_failed: bool) -> None:
 
 
 def _is_rank_of_mpich() -> bool:
-    """What a rank starts inherits its environment, but not its line to `mpiexec`."""
+    """Whether MPICH started this very process. A rank's child inherits its environment, but not its socket."""
     try:
         return launcher.ranks() > 1 and stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
     except (KeyError, ValueError, OSError):

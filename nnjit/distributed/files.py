@@ -1,4 +1,4 @@
-"""Which rank writes a file. There is no meeting for that, since `save` may as well stand under `if rank == 0`."""
+"""Which rank writes a file. This uses no collective call, since `save` may stand under `if rank == 0`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnjit.distributed.messages import Messages
 
-PATIENCE_SECONDS = 30  # that a rank waits for rank 0 to write a file, before it does so itself
+PATIENCE_SECONDS = 30  # how long a rank waits for rank 0 to write a file, before it does so itself
 
 
 class Written(NamedTuple):
@@ -35,7 +35,7 @@ class Files:
         return self.fingerprints.get(wanted.path, wanted.fingerprint) != wanted.fingerprint
 
     def wait_for(self, wanted: Written) -> bool:
-        """Whether rank 0 writes it before it sends any other kind of message, which it does to meet or to leave."""
+        """Wait, and return whether rank 0 writes the file before it enters a collective call or leaves."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while wanted not in self.unclaimed:
             # To give up on a path that is taken means an error, which a rank 0 that is only slow must not cause.

@@ -27,8 +27,8 @@ from nnjit.errors import RankError
 from nnjit.support import launcher
 from nnjit.support.extras import needed_for
 
-GRACE_SECONDS = 10  # that a failed rank gives the others to finish, and rank 0 perhaps to save
-POLL_SECONDS = 0.2  # that a rank which is leaving listens to each of the others
+GRACE_SECONDS = 10  # how long a failed rank gives the others to finish, and rank 0 perhaps to save
+POLL_SECONDS = 0.2  # how long a rank that is leaving listens to each of the others
 OUTPUT_SECONDS = 0.5  # for `mpiexec` to pass on the last output, which an abort would cut off
 
 
@@ -175,13 +175,13 @@ class Group:
             self._messages.send(written)
 
     def _rank_zero_writes(self, wanted: Written) -> bool:
-        """Waits until that is known."""
+        """Whether rank 0 writes this file, so that this rank need not. Blocks until that is known."""
         return self.rank > 0 and 0 not in self._gone and not self._is_forked and self._files.wait_for(wanted)
 
     # The end
 
     def _leave(self, has_failed: bool) -> None:
-        """MPI can shut down only on all ranks at once. Those that still need this one learn here that it is gone."""
+        """Tell the other ranks that this one has ended, and wait for them: MPI can shut down only on all at once."""
         if self._mpi.Is_finalized():
             return
         ending.flush_output()

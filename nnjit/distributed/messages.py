@@ -1,4 +1,4 @@
-"""Python objects between ranks. Unlike MPI's own, these waits let go of the core, and can end."""
+"""Sending Python objects between ranks. Unlike MPI's own, these waits yield the core and can time out."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Messages:
         self._unread: dict[int, Any] = {}
 
     def send(self, message: Any) -> None:
-        """To every other rank, without waiting for any."""
+        """Send to every other rank, without waiting for any."""
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._sending = [request for request in self._sending if not request.Test()]
         self._sending += [self._communicator.Isend(content, rank) for rank in self.others]

@@ -11,7 +11,10 @@ from nnjit.graph.trace import Trace, tracing
 
 
 class Closure:
-    """The nodes behind `outputs` and `effects` that it `owns`. What else they read, it captures."""
+    """The subgraph of the nodes behind `outputs` and `effects` that it `owns`.
+
+    Other values that they read are captured.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Closure:
         return cls(parameters, outputs, trace.effects, lambda node: node.trace is trace)
 
     def closed(self, captured: Sequence[Value] = ()) -> Graph:
-        """A copy whose inputs stand for the parameters and then for `captured`, which has all that it captures."""
+        """A copy as a `Graph`, whose inputs are the parameters and then `captured`, which has all that it captures."""
         with tracing() as trace:
             new = {value: placeholder(value.spec) for value in (*self.parameters, *captured)}
             inputs = list(new.values())
@@ -54,7 +57,7 @@ class Closure:
 
 
 def in_order(values: Iterable[Value]) -> list[Value]:
-    """Each once, in the order in which they were made."""
+    """The values without repeats, in the order in which they were made."""
 
     def place(value: Value) -> tuple[int, int]:
         return value.node.serial, [output is value for output in value.node.outputs].index(True)

@@ -36,7 +36,7 @@ class Graph:
         return consumers
 
     def all_nodes(self) -> Iterator[Node]:
-        """Those inside branches and loops too."""
+        """Every node, including those inside branches and loops."""
         for node in self.nodes:
             yield node
             for graph in node.op.graphs:
@@ -78,7 +78,7 @@ class Graph:
             return self.image(self.replay(rule))
 
     def image(self, new: dict[Value, Value]) -> Graph:
-        """What this graph became in a replay."""
+        """The graph that this one became in a replay, given the mapping that `replay` returned."""
         return Graph(
             (new[value] for value in self.inputs),
             (new[value] for value in self.outputs),
@@ -93,7 +93,7 @@ class Graph:
         return self.at({"batch": batch})
 
     def sizes_for(self, arguments: Sequence[Any]) -> Sizes:
-        """What its symbols stand for, if these values, arrays or specs are its inputs."""
+        """The size that each symbol takes if these values, arrays or specs are the graph's inputs."""
         return solved((value.shape for value in self.inputs), (argument.shape for argument in arguments))
 
     def __call__(self, *arguments: Value) -> list[Value]:

@@ -48,7 +48,7 @@ def scope(layer: str | None = None, device: str | None = None) -> Iterator[None]
 
 @contextmanager
 def detached() -> Iterator[None]:
-    """What happens inside is no part of whatever is being traced meanwhile."""
+    """Suspend the current trace: nodes made inside are no part of it."""
     token = _scope.set(Scope())
     try:
         with within(None):
@@ -119,7 +119,7 @@ class Value(NDArrayOperatorsMixin):
     __hash__ = object.__hash__
 
     def current(self) -> Value:
-        """Itself. A variable gives what it holds at this point of the trace."""
+        """The value to compute with: itself, or for a variable what it holds at this point of the trace."""
         return self
 
     def assign(self, value: Any) -> None:

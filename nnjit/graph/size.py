@@ -26,7 +26,7 @@ from nnjit.graph.operators import ARRAY_FUNCTIONS, traced_ufunc
 from nnjit.graph.trace import TRACE, at_users_line
 from nnjit.scalar import Formula
 
-MOST_ATOMS, LARGEST_COEFFICIENT = 256, 2**126  # of one size, so that no file can make its arithmetic take long
+MOST_ATOMS, LARGEST_COEFFICIENT = 256, 2**126  # limits on one size, so that no file can make it slow
 LONG = 2**16  # a length past every bound that a slice is likely to have
 
 Thing = TypeVar("Thing")
@@ -133,9 +133,10 @@ class Size(NDArrayOperatorsMixin):
         )
 
     def _compared(self, name: str, other: Any, as_expressions: bool) -> Any:
-        """For a user's `if x.shape[1] == 5`, the answer for expressions would silently be wrong at one length.
+        """The result of `==` or `!=`: `as_expressions`, unless user code asks something that depends on a free axis.
 
-        A shape rule may have it, since that runs again at each size. So may the batch size, as it did in release 1.
+        For `if x.shape[1] == 5`, comparing expressions would silently be wrong at one length. That is still allowed in
+        a shape rule, which runs again at each size, and for the batch size, as it was in release 1.
         """
         if not isinstance(other, numbers.Real | Size):
             return NotImplemented
@@ -274,7 +275,7 @@ def quotient(numerator: Length, denominator: Length) -> Length:
 
 
 def _exact_quotient(numerator: Length, denominator: Size) -> Length | None:
-    """By long division. None if there is a remainder."""
+    """The quotient by polynomial long division, or None if there is a remainder."""
     (leading, factor), result = denominator.terms[0], polynomial([])
     while numerator != 0:
         monomial, coefficient = _terms(numerator)[0]
@@ -323,7 +324,7 @@ def minimum(a: Length, b: Length) -> Length:
 
 
 def least(length: Length) -> float:
-    """A number that the length is never below. It may be -inf."""
+    """A lower bound of the length. It may be -inf."""
     if not isinstance(length, Size):
         return length
     total: float = 0
@@ -349,7 +350,7 @@ def bounds(length: Length) -> tuple[float, float]:
 
 
 def _is_negative(length: Length) -> bool | None:
-    """None if that depends on the symbols."""
+    """Whether the length is negative, or None if that depends on the symbols."""
     return False if least(length) >= 0 else True if least(-length) > 0 else None
 
 

@@ -52,7 +52,7 @@ class Spec:
         return self.with_shape(substituted(length, {"batch": batch}) for length in self.shape)
 
     def agrees_with(self, other: Spec) -> bool:
-        """Whether they may be equal, once their sizes are known."""
+        """Whether the two specs may be equal, once their sizes are known."""
         return self.dtype == other.dtype and same_shape(self.shape, other.shape)
 
     def __repr__(self) -> str:

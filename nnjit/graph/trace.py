@@ -20,16 +20,18 @@ LIBRARIES = tuple(Path(file).parent for file in (Path(__file__).parent, np.__fil
 
 
 class Key(NamedTuple):
-    """What an array of random numbers is a function of."""
+    """The inputs of the random generator that decide one array of random numbers."""
 
     seed: Value
     counter: Value
-    stream: int  # the first of those that are its own
+    stream: int  # the first of the streams reserved for it
     part: Any = None  # where the array lies in a whole batch's, if it is one rank's part
 
 
 class Trace:
-    """It collects the impure nodes that are made, which must run even if nothing reads their outputs.
+    """One function, net, branch or loop body while it is traced.
+
+    It collects the impure nodes that are made, which must run even if nothing reads their outputs.
 
     Attributes:
         owner: in words, the function, branch or loop whose values these are.

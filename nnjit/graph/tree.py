@@ -24,7 +24,7 @@ class Structure(NamedTuple):
         return self.kind(items) if self.kind in (tuple, list) else self.kind(*items)
 
     def unflattener(self) -> Callable[[list[Any]], Any]:
-        """`filled` for a list, and quicker where the tree is shallow."""
+        """A function from a list of leaves to the tree: as `filled`, but quicker where the tree is shallow."""
         if self.kind is None:
             return operator.itemgetter(0)
         if self.kind not in (tuple, list, dict) or any(part.kind for part in self.parts):
@@ -53,13 +53,16 @@ LEAF = Structure(None)
 
 
 def flatten(tree: Any, like: Structure = LEAF) -> tuple[list[Any], Structure]:
-    """None is a tree with no leaves. A dict keeps its order, unless `like` has the same keys there in another."""
+    """The leaves of a tree, and its structure.
+
+    None has no leaves. A dict keeps its order, unless `like` has the same keys there in another.
+    """
     leaves: list[Any] = []
     return leaves, _structure(tree, like, leaves)
 
 
 def _structure(tree: Any, like: Structure, leaves: list[Any]) -> Structure:
-    """It adds the tree's leaves to `leaves`."""
+    """The structure of `tree`. Its leaves are appended to `leaves`."""
     keys: tuple[Any, ...]
     if tree is None:
         return Structure(type(None))

@@ -46,7 +46,7 @@ from nnjit.support.options import whole_number
 CHANGE, POP, EVALUATE = 1, 2, 3
 OPENS, RESTARTS, IS_FULL, FORGETS = 1, 2, 4, 8  # the flags of a change
 NO_INDICES = tuple(ABSENT)
-TERMS = 64  # that are converted, and then added, at a time
+TERMS = 64  # how many terms are converted, and then added, at a time
 
 
 class Accumulator(Handle):

@@ -86,7 +86,7 @@ class OutOfRange(_Worded, DataError, IndexError):
 
 
 class KernelFailure(DeviceError):
-    """Its argument is what the kernel's entry returned, which can be read only once and only in this process."""
+    """A kernel raised. The argument is its entry's result, which can be read only once and only in this process."""
 
     @cached_property
     def _message(self) -> str:
@@ -104,7 +104,7 @@ class KernelFailure(DeviceError):
 
 
 def raise_fault(kind: Any, first: int, second: int, third: int) -> None:
-    """It runs as it stands, and compiled."""
+    """Raise the error for a fault. Both Python and compiled code call this."""
     if kind <= Fault.LISTS:
         raise WrongSize(kind, first, second, third)
     if kind <= Fault.SWAP:

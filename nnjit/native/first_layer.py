@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
 
 def cut_behind_first_layer(graph: Graph) -> Cut:
-    """Each use of the layer is a slot, in the order of the net's inputs."""
+    """Split a net into its first layer and the rest. Each use of the layer is a slot, in the order of the inputs."""
     settled = independent_of_inputs(graph)
     position = {value: index for index, value in enumerate(graph.inputs)}
     uses = {node: source for node in graph.nodes if (source := _input_behind(node, settled)) is not None}
@@ -64,7 +64,7 @@ def _bias(node: Node) -> Value | None:
 
 
 def _is_same(bias: Value | None, other: Value | None) -> bool:
-    """`sparse` makes a constant of zeros for each use of a layer that has no bias."""
+    """Whether two biases are the same. `sparse` makes new zeros for each use of a layer that has none."""
     return bias is other or all(x is None or _is_zero(x) for x in (bias, other))
 
 

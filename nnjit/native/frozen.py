@@ -56,7 +56,7 @@ def evaluated(graph: Graph, weights: Mapping[str, np.ndarray]) -> list[np.ndarra
 
 
 class Frozen:
-    """Its plans share one piece of `memory`, which holds every weight as the kernel that reads it wants it."""
+    """An inference graph with fixed weights. Its plans share `memory`, which has each weight in its kernel's layout."""
 
     def __init__(self, graph: Graph, weights: Mapping[str, np.ndarray]) -> None:
         self.graph, sources = _with_settled_weights(fold_batch_norms(graph))
@@ -83,7 +83,10 @@ class Frozen:
             store.write(ref, weights[path])
 
     def plan(self, rows: int) -> tuple[Plan, list[IndexRange]]:
-        """Its outputs are the net's and then each lookup's indices, all flat so that they lie in row-major order."""
+        """A plan for `rows` samples.
+
+        Its outputs are the net's and then each lookup's indices, flat and so row-major.
+        """
         graph = with_batch(self.graph, rows)
         ranges = [own for _, own in lookups(graph)]
         results = [*graph.outputs, *(own.indices for own in ranges)]

@@ -3,7 +3,7 @@
 from nnjit.graph import Graph, Input, Node, Size, Value
 from nnjit.graph.sources import SizeOf
 
-MOST_ROWS, GROUP_BYTES = 24, 256 * 1024  # of a group, and of its widest layer
+MOST_ROWS, GROUP_BYTES = 24, 256 * 1024  # the most rows in a group, and bytes in its widest layer
 
 
 def rows_in_a_group(graph: Graph, widest_row: int) -> int:

@@ -62,7 +62,7 @@ class Handle:
         return self._block.address
 
     def copy(self) -> Self:
-        """Another in the same state and over the same weights, with its own scratch: one for each thread."""
+        """A copy in the same state and over the same weights, with its own scratch. Use one for each thread."""
         return self._of(self._block.copy())
 
     __copy__ = copy

@@ -21,7 +21,7 @@ _TYPES = [numba.from_dtype(dtype) for dtype in DTYPES]
 
 
 class Operand(NamedTuple):
-    """`rows` of `count` elements each. Steps are in bytes."""
+    """A caller's array: `rows` of `count` elements each. Steps are in bytes."""
 
     address: int
     kind: int

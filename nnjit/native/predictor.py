@@ -41,7 +41,7 @@ class Origin:
 
     frozen: Frozen
     identity: bytes  # of its net's inference graph
-    networks: WeakSet[Network]  # those that are known to have that graph
+    networks: WeakSet[Network]  # the networks that are known to have that graph
 
 
 _origins: WeakValueDictionary[int, Origin] = WeakValueDictionary()  # a copy from `@njit` code knows only this key

@@ -50,7 +50,7 @@ class Runner(NamedTuple):
 
 
 def new_runner(frozen: Frozen, rows: int) -> tuple[Runner, list[Relocation]]:
-    """With it, the addresses in its tables. Its copies may share `frozen.memory` and `NO_HELPERS`."""
+    """A runner, and the relocations of its tables. Its copies may share `frozen.memory` and `NO_HELPERS`."""
     plan, ranges = frozen.plan(rows)
     (inputs, results), count = plan.ends, len(frozen.graph.outputs)
     programs: list[Any] = plan.programs
@@ -101,7 +101,10 @@ def fill_inputs(runner: Runner, x: Operand, first_row: int, argument: int, fault
 
 @njit
 def run(runner: Runner, out: Operand, first_row: int, fault: np.ndarray) -> bool:
-    """Kernels survive a bad index, so indices are checked after the run, when the computed ones are known too."""
+    """Run the plan and copy out its results. Returns False on a fault.
+
+    Kernels survive a bad index, so indices are checked after the run, when the computed ones are known too.
+    """
     runner.cursor[ROW], runner.cursor[BUDGET] = 0, runner.budget
     run_stages(runner.pool, runner.stages, runner.cursor)
     if runner.cursor[RAISED]:

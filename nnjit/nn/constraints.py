@@ -16,7 +16,7 @@ class Constraint(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """What each row of an array becomes, and what its elements must satisfy."""
+    """The spec that each row of an array is converted to, and what its elements must satisfy."""
 
     row: Spec
     constraint: Constraint | None

@@ -136,7 +136,7 @@ def as_initializer(given: InitializerLike) -> Initializer:
 
 
 def initial_value(variable: Ref, initializer: Initializer, seed: int) -> np.ndarray:
-    """Each parameter has its own stream, so adding a layer leaves the weights of the others as they were."""
+    """A parameter's first value. Each has its own random stream, so adding a layer changes no other's weights."""
     random, spec = np.random.default_rng([seed, 0, zlib.crc32(variable.path.encode())]), variable.spec
     array = as_array(initializer(spec.shape, random), f"the initial value of '{variable.path}'")
     if array.shape != spec.shape:

@@ -26,9 +26,9 @@ from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_los
 from nnjit.scalar import Formula, where
 from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown
 
-MOST_TRACES = 64  # of a user's loss. Only targets whose lengths vary apart from the output's need many.
+MOST_TRACES = 64  # per user's loss. Only targets whose lengths vary apart from the output's need many.
 
-_free_axes = WeakKeyDictionary[Graph, FreeAxes]()  # of those traces, since every batch is checked against one
+_free_axes = WeakKeyDictionary[Graph, FreeAxes]()  # cached by trace, since every batch is checked against one
 
 
 class Loss:
@@ -37,7 +37,7 @@ class Loss:
     # Below, `output` is the spec of one row of the net's output, and `given` that of one row of `y`.
 
     def _for_output(self, output: Value) -> Self:
-        """The loss with all that depends on the net settled."""
+        """A copy of the loss that is specialised to this output of the net."""
         return self
 
     def _target(self, output: Spec, given: Spec, name: str) -> Wanted:
@@ -48,7 +48,7 @@ class Loss:
         return output
 
     def _terms_shape(self, output: Spec, target: Spec) -> tuple[Any, ...]:
-        """That of one row of `_terms`."""
+        """The shape of one row of `_terms`."""
         return output.shape
 
     def _terms(self, prediction: Value, target: Value) -> Value:
@@ -165,7 +165,7 @@ class BinaryCrossEntropy(LogLoss):
 class CrossEntropy(LogLoss):
     """-sum(t log(p)) over the last axis, for integer labels or rows of probabilities t.
 
-    A final `Softmax` is fused; with no final activation, outputs are logits. `label_smoothing` moves that share
+    A final `Softmax` is fused; with no final activation, outputs are logits. `label_smoothing` moves that fraction
     of each target evenly onto the classes whose logits are finite.
     """
 
@@ -313,7 +313,7 @@ NAMED: dict[str, type[Loss]] = {
 
 
 class LossFactory:
-    """What gives a loss when it is called, and stands for the loss with its default options."""
+    """A callable that returns a loss. Uncalled, it stands for that loss with its default options."""
 
     __call__: Callable[..., Loss]
 

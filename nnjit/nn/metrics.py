@@ -31,11 +31,11 @@ class Metric:
         return type(self).__name__.lower()
 
     def _for_output(self, output: Value) -> Metric:
-        """The metric with all that depends on the net settled."""
+        """A copy of the metric that is specialised to this output of the net."""
         return self
 
     def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
-        """Those of all batches are joined along their first axis. By default: the mean of `_terms`."""
+        """A batch's statistics, which are concatenated over batches. By default: the mean of `_terms`."""
         return [ops.reshape(ops.mean(self._terms(prediction, target, loss)), 1)]
 
     def _terms(self, prediction: Value, target: Value, loss: Loss) -> Value:
@@ -65,12 +65,12 @@ class Metric:
 
 
 def _has_classes(prediction: Value, loss: Loss) -> bool:
-    """A cross-entropy over a free axis may meet a single class."""
+    """Whether the last axis holds classes. A cross-entropy over a free axis may meet a single one."""
     return prediction.ndim > 1 and (prediction.shape[-1] > 1 or isinstance(loss, CrossEntropy))
 
 
 class Share(Metric):
-    """The share of `_terms` that are 1. They are counted, since a batch's own share would be rounded."""
+    """The fraction of `_terms` that are 1. They are counted, since a batch's own fraction would be rounded."""
 
     def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
         terms = self._terms(prediction, target, loss)
@@ -84,9 +84,9 @@ class Share(Metric):
 
 @dataclass(frozen=True)
 class Accuracy(Share):
-    """The share of rows whose largest output is the target's class.
+    """The fraction of rows whose largest output is the target's class.
 
-    With one output or a binary cross-entropy, the share of outputs on the target's side of one half.
+    With one output or a binary cross-entropy, the fraction of outputs on the target's side of one half.
     """
 
     def _terms(self, prediction: Value, target: Value, loss: Loss) -> Value:
@@ -99,7 +99,7 @@ class Accuracy(Share):
 
 @dataclass(frozen=True)
 class TopK(Share):
-    """The share of rows whose class is among the `k` largest outputs. Of equal outputs, the first ranks higher."""
+    """The fraction of rows whose class is among the `k` largest outputs. Of equal outputs, the first ranks higher."""
 
     k: int = 5
 

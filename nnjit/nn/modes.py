@@ -45,11 +45,11 @@ class Mode:
     prefix: str = ""
 
     def shard_in(self, traced: Spec) -> Shard | None:
-        """None if an array that was traced like this is the same on every rank."""
+        """This rank's shard, or None if an array of this spec has no batch axis and so is the same on every rank."""
         return self.shard if any(map(has_batch, traced.shape)) else None
 
     def drawing(self, op: Draw, traced: Spec) -> Draw:
-        """The op that draws for this rank's rows what one process would."""
+        """`op`, adjusted to draw for this rank's rows the numbers that a single process would."""
         if not (self.has_shard_rows and (shard := self.shard_in(traced))):
             return op
         ends, lengths = (traced.with_batch(rows).shape for rows in (shard.rows.stop, len(shard.rows)))
@@ -68,7 +68,7 @@ class ModeDependent(Op):
 
 @dataclass(frozen=True)
 class Dropping(ModeDependent, saved_as="op.dropout_layer"):
-    """(x, *iterations) -> x with a share `p` of it zeroed.
+    """(x, *iterations) -> x with a fraction `p` of it zeroed.
 
     The mask follows from the model's key and step, `stream`, and the iteration of each loop around it alone.
     """

@@ -17,7 +17,7 @@ TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 class TrainingFlag:
-    """`Module.training`. It has no setter, so a module's own attribute of that name hides it."""
+    """The descriptor behind `Module.training`. It has no setter, so a module's own attribute of that name hides it."""
 
     def __get__(self, module: Module | None, owner: type | None = None) -> bool:
         if module is None or (tracer := TRACER.get()) is None:

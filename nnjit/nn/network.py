@@ -24,7 +24,7 @@ def row_of(value: Value) -> Spec:
 
 
 def free_axes_of(value: Value) -> tuple[int, ...]:
-    """Among those of one row."""
+    """The positions of the value's free axes, not counting the batch axis."""
     return tuple(axis for axis, length in enumerate(value.shape[1:]) if is_free(length))
 
 
@@ -63,7 +63,7 @@ class Network:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """Every name of every weight, with its first."""
+        """Every name of every weight, mapped to the weight's first name."""
         return {name: name for name in self.weights} | self.aliases
 
     def weights_within(self, paths: Iterable[str]) -> set[str]:
@@ -77,7 +77,7 @@ class Network:
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
-        """For inference, and then for training if that is another."""
+        """The inference graph, and then the training graph if it differs."""
         return (self.graph, self.training_graph) if self.training_graph else (self.graph,)
 
     def all_nodes(self) -> Iterator[Node]:
@@ -127,7 +127,7 @@ class Network:
         return expanded(self._simplified[-1 if mode.training else 0], inputs, mode, weights)
 
     def draws(self, training: bool) -> bool:
-        """Whether it uses the model's random numbers in this mode."""
+        """Whether the net draws from the model's random numbers in this mode."""
         ops = (node.op for node in self.graphs[-1 if training else 0].all_nodes())
         return any(isinstance(op, ModelKey) or (training and isinstance(op, Dropping) and op.p) for op in ops)
 

@@ -96,7 +96,7 @@ class Objective:
 
     @property
     def directions(self) -> dict[str, bool | None]:
-        """All that is reported, and whether higher is better."""
+        """Each name that is reported, and whether higher is better."""
         directions: dict[str, bool | None] = {"loss": False}
         for head in self.heads:
             directions[head.prefix + "loss"] = False
@@ -144,7 +144,7 @@ class Objective:
 
 
 def joined(parts: Sequence[Mapping[Key, np.ndarray]]) -> Statistics:
-    """A batch without sample weights counts as one whose weights are all 1."""
+    """Concatenate the statistics of batches. One without sample weights counts as having weights of 1."""
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
         key: _end_to_end([part[key] if key in part else np.ones(len(part[SIZES])) for part in parts]) for key in keys

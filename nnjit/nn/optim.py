@@ -46,7 +46,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 class Stateful:
-    """The state that `minimize` makes. It is no setting, so a copy or a pickle of an optimizer starts without it."""
+    """Holds the state that `minimize` makes. It is no setting, so a copy or pickle of an optimizer leaves it out."""
 
     __slots__ = ("_states",)
 
@@ -117,7 +117,7 @@ def _decayed(gradient: Any, weight: Scalar, weight_decay: float) -> Any:
 
 
 def _average(old: Scalar, new: Any, keep: float) -> Scalar:
-    """Flushed, or it would sink into the slow subnormals wherever gradients stay at zero."""
+    """A moving average, flushed to zero so that it does not sink into slow subnormals where gradients stay at zero."""
     return flush(keep * old + (1 - keep) * new)
 
 

@@ -82,7 +82,10 @@ class Tracer:
         return Graph(inputs, outputs, trace.effects), is_listed
 
     def call(self, module: Module, method: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        """A layer that is made inside `forward` has no path, and counts as part of its maker."""
+        """Trace a module's method in its scope.
+
+        A module made inside `forward` has no path, and counts as part of its maker.
+        """
         path = next(iter(self._paths[id(module)]), None)
         device = None if module.device is None else canonical(module.device, also=("auto",))
         with scope(path, device), _blamed_on(path, module):

@@ -1,4 +1,4 @@
-"""An optimizer at work on some variables: its state, and the nodes of an update."""
+"""An optimizer applied to some variables: its state, and the traced update."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ if TYPE_CHECKING:
 _revisions = itertools.count()
 
 
-class Group(NamedTuple):
+class WeightGroup(NamedTuple):
     """Weights that one kernel updates."""
 
     names: tuple[str, ...]
     optimizer: Optimizer
     rate: Variable  # unless a schedule computes it
-    missed: Variable | None  # how many steps they sat out while frozen
+    missed: Variable | None  # how many steps they missed while frozen
 
 
 class Updater(Exclusive):
-    """Nothing changes unless the loss, the gradients and the size of the step are finite.
+    """Applies an optimizer to weights. Nothing changes unless the loss, the gradients and the step size are finite.
 
     Args:
         weights: by name. Those that are not among `parameters` are buffers, which an update settles.
@@ -78,7 +78,7 @@ class Updater(Exclusive):
         self.check_paths(optimizer.overrides)
         self.optimizer, self.missed, self.generation = optimizer, dict(missed), next(_revisions)
         self.slots: dict[tuple[str, str], Variable] = {}
-        self._groups: list[Group] = []
+        self._groups: list[WeightGroup] = []
         self._scalars: dict[Hashable, Variable] = {}
         self._numbers: defaultdict[Any, int] = defaultdict(_revisions.__next__)
         self._number = -1
@@ -106,7 +106,10 @@ class Updater(Exclusive):
         return int(self.step.numpy())
 
     def freeze(self, frozen: frozenset[str]) -> None:
-        """A weight counts only its own steps, or Adam would misjudge the first ones after a thaw."""
+        """Set which weights are frozen.
+
+        Each counts only its own steps, or Adam would misjudge the first ones after unfreezing.
+        """
         with self._changing:
             step = self.steps
             for name in frozen ^ self.frozen:
@@ -120,7 +123,7 @@ class Updater(Exclusive):
         return self.slots[name, slot]
 
     def revision(self) -> int:
-        """Take in any change of settings. Plans are good for as long as this number stays; a new rate keeps it."""
+        """A number that changes when the settings make plans stale. A new learning rate does not."""
         if vars(self.optimizer) != self.settings:
             with self._changing:
                 overrides = {path: dict(settings) for path, settings in self.optimizer.overrides.items()}
@@ -128,7 +131,7 @@ class Updater(Exclusive):
                 self._number, self.settings = self._numbers[self.frozen, *map(_structure, self._groups)], settings
         return self._number
 
-    def _grouped(self) -> list[Group]:
+    def _grouped(self) -> list[WeightGroup]:
         self.optimizer._check_overrides()  # they are a dict, which may have been edited in place
         self.check_paths(self.optimizer.overrides)
         members = defaultdict(list)
@@ -140,8 +143,8 @@ class Updater(Exclusive):
         for (_, dtype, missed, _), names in members.items():
             optimizer = self.optimizer._for_weight(self._names[names[0]])
             rate = self._scalar("rate", names, dtype, 0 if callable(optimizer.lr) else optimizer.lr)
-            sat_out = self._scalar("missed", names, np.dtype(np.int64), missed) if missed else None
-            groups.append(Group(tuple(names), optimizer, rate, sat_out))
+            missed_steps = self._scalar("missed", names, np.dtype(np.int64), missed) if missed else None
+            groups.append(WeightGroup(tuple(names), optimizer, rate, missed_steps))
         return groups
 
     def _scalar(self, kind: str, names: list[str], dtype: np.dtype, value: Any) -> Variable:
@@ -178,7 +181,7 @@ class Updater(Exclusive):
     def summed(
         self, shard: Shard, terms: Mapping[str, Value], losses: Sequence[Value], layouts: Mapping[str, Layout] = {}
     ) -> tuple[dict[str, Value], list[Value]]:
-        """The whole batch's gradients from this rank's `terms` of them, and its losses from this rank's own.
+        """All-reduce this rank's gradient `terms` and losses into those of the whole batch.
 
         The gradients travel in `layouts`, which must be the same on every rank. The default is row-major.
         """
@@ -223,7 +226,7 @@ class Updater(Exclusive):
     def _with_slots(self, name: str, optimizer: Optimizer) -> list[Variable]:
         return [self.weights[name], *(self.slot(name, slot, start) for slot, start in optimizer._slots().items())]
 
-    def _rate(self, group: Group) -> Value:
+    def _rate(self, group: WeightGroup) -> Value:
         if not isinstance(group.optimizer.lr, Schedule):
             return group.rate.current()
         return cast(Map(group.optimizer.lr._formula, np.dtype(np.float64))(self.step), group.rate.dtype)
@@ -235,14 +238,14 @@ def _check_paths(names: Sequence[str], paths: Iterable[str]) -> None:
             raise DataError(f"`overrides` has {path!r}, but the variables are called {list(names)}.")
 
 
-def _structure(group: Group) -> tuple[Any, ...]:
-    """All that a plan has built in."""
+def _structure(group: WeightGroup) -> tuple[Any, ...]:
+    """The settings of a group that are compiled into a plan."""
     settings = vars(group.optimizer) | {"overrides": None} | ({} if callable(group.optimizer.lr) else {"lr": None})
     return group.names, group.missed is None, type(group.optimizer), *settings.values()
 
 
 def _are_finite(groups: int, squared_norm: Scalar, *rates_and_losses: Scalar) -> Any:
-    """The step's squared length counts too, since a finite rate and gradient could still make a weight infinite."""
+    """Whether the losses and the step's squared norm are finite: a finite rate and gradient could still overflow."""
     rates, losses = rates_and_losses[:groups], rates_and_losses[groups:]
     return np.isfinite(sum(losses) + sum(rate * rate * squared_norm for rate in rates))
 

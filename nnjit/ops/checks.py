@@ -39,7 +39,7 @@ def normal_axis(axis: int, ndim: int) -> int:
 
 
 def listed_axes(function: str, axis: Axes, ndim: int) -> list[int]:
-    """Counted from the front, in the order given. None means all."""
+    """`axis` as a list of non-negative axes, in the order given. None means all."""
     given = range(ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = [normal_axis(each, ndim) for each in given]
     if len(set(axes)) < len(axes):

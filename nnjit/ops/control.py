@@ -30,7 +30,10 @@ NO_LIMIT = 2**63 - 1
 
 
 class Control(Op):
-    """Its `reference` takes a `Run` and the positions of the outputs that are wanted, before the arrays."""
+    """An op that holds graphs.
+
+    Its `reference` takes a `Run` and the positions of the wanted outputs, then the arrays.
+    """
 
     sources: Sequence[frozenset[int]]
     """For each output, the positions of the inputs that a gradient can flow back to."""
@@ -55,7 +58,7 @@ class Control(Op):
 
 
 def inner_values(graph: Graph) -> list[Value]:
-    """Those that a gradient may need, and could get only by running part of the graph again."""
+    """The graph's possible residuals: values that a gradient could otherwise get only by recomputing them."""
     return [value for node in graph.nodes if node.inputs and not node.op.is_view for value in node.outputs]
 
 
@@ -92,7 +95,7 @@ class Cond(Control, saved_as="op.cond"):
         return 1 + len(self.if_true.outputs)
 
     def returning(self, residuals: Sequence[int]) -> Self:
-        """A branch leaves the other's residuals unwritten."""
+        """The same op, with these residuals as further results. A branch leaves the other's unwritten."""
         either = self.branch_outputs[0] | self.branch_outputs[1]
         with tracing():
             extra = [[own[n] if n in own else Slot(either[n].spec)() for n in residuals] for own in self.branch_outputs]
@@ -160,7 +163,7 @@ class Loop(Control, saved_as="op.loop"):
         return replace(self, body=graphs[0], test=graphs[1] if self.test else None)
 
     def split(self, inputs: Sequence[Item]) -> tuple[Item, Sequence[Item], Sequence[Item], Sequence[Item]]:
-        """The first, the state, the sequences or their rows, and what was captured."""
+        """The inputs as (limit or iteration, state, sequences or their rows, captured values)."""
         middle, last = 1 + self.states, 1 + self.states + self.sequences
         return inputs[0], inputs[1:middle], inputs[middle:last], inputs[last:]
 

@@ -38,7 +38,7 @@ def checked_shape(shape: Any) -> Shape:
 
 
 def promoted(*values: Value) -> list[Value]:
-    """All in the dtype that arithmetic on them has: the widest float among them, if there is one."""
+    """The values, cast to the dtype that arithmetic on them has: the widest float among them, if there is one."""
     dtype = max((value.dtype for value in values), key=DTYPES.index)
     return [cast(value, dtype) for value in values]
 

@@ -24,7 +24,7 @@ def squared_error(prediction: Any, target: Any) -> Any:
 
 
 def log_loss_of_logit(logit: Any, target: Any) -> Any:
-    """With one softplus, of -|logit|. It selects, since `abs` has no slope at 0."""
+    """Binary cross-entropy from a logit, with one softplus of -|logit|. It selects, since `abs` has no slope at 0."""
     is_positive = logit > 0
     negative, wrong_side = scalar.where(is_positive, -logit, logit), scalar.where(is_positive, 1 - target, target)
     return scalar.softplus(negative) + _weighted(wrong_side, -negative)
@@ -40,7 +40,7 @@ def floored_log(probability: Any) -> Any:
 
 
 def _weighted(weight: Any, loss: Any) -> Any:
-    """weight * loss, where no weight on an infinite loss, that of a masked class, counts as none."""
+    """weight * loss, where 0 times the infinite loss of a masked class is 0."""
     return weight * scalar.where((weight == 0) & (loss == np.inf), 0, loss)
 
 

@@ -86,7 +86,7 @@ class Dropout(Draw, saved_as="op.dropout"):
 
     @property
     def threshold(self) -> int:
-        """An element is dropped if it draws less."""
+        """An element is dropped if its random bits are below this."""
         return round(self.p * 2**DROPOUT_BITS)
 
     @property
@@ -125,5 +125,5 @@ class Uniform(Draw, saved_as="op.uniform"):
 
 
 def dropout(x: Value, p: float, seed: Value, counter: Value, stream: int) -> Value:
-    """Each (seed, counter, stream) gives another mask."""
+    """Dropout whose mask is decided by (seed, counter, stream)."""
     return Dropout(stream, fraction("p", p))(x, seed, counter)

@@ -23,14 +23,14 @@ from nnjit.ops.elementwise import cast, elementwise
 from nnjit.support.options import fraction, real_number, whole_number
 
 FLOATS = np.dtype(np.float32), np.dtype(np.float64)
-COUNTER = -1  # of seeded draws; those of a model or a function count up from 0
+COUNTER = -1  # the counter of seeded draws; those of a model or a function count up from 0
 UNIFORM, RADIUS, ANGLE, DROPOUT = range(STREAMS := 4)  # each key has this many streams
 SEED_STRIDE = 0x2545F4914F6CDD1D  # odd and large, so that no two iterations of nested loops share a seed
-MOST_INTEGERS = 2**32  # of 53 random bits, none is then more likely than another by over a part in two million
+MOST_INTEGERS = 2**32  # drawn from 53 bits, so that the bias is under a part in two million
 
 
 def folded(seed: Value, *parts: Value) -> Value:
-    """Another seed for each value of `parts`."""
+    """A seed derived from `seed` and `parts`, different for each value of them."""
     for part in parts:
         seed = elementwise(
             lambda seed, stride, part: seed * stride + part, seed, constant(SEED_STRIDE), part, name="seed"

@@ -87,7 +87,7 @@ def reshape(x: Value, shape: Sequence[Any] | int) -> Value:
 
 
 def _without_wildcard(shape: Shape, size: Length) -> Shape:
-    """With what is left of `size` in the place of a single -1."""
+    """`shape`, with a single -1 replaced by what is left of `size`."""
     known = math.prod(length for length in shape if length != -1)
     if shape.count(-1) != 1 or known == 0:
         return shape

@@ -55,7 +55,7 @@ class Slice(Slicing, saved_as="op.slice"):
         return op if op is self else op.normalized()
 
     def normalized(self) -> "Slice":
-        """An empty slice may start anywhere, and a single place has no step."""
+        """The canonical form: an empty slice starts at 0, and one of at most one element has a step of 1."""
         return replace(self, start=0 if self.count == 0 else self.start, step=1) if self.count in (0, 1) else self
 
     def infer(self, x: Spec) -> Spec:

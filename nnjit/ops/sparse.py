@@ -22,7 +22,7 @@ PADDING = -1
 
 
 def _columns(weight: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """(..., list, out). What an index out of range gets is for the caller to mask."""
+    """The weight's columns at `indices`, as (..., list, out). The caller masks those that are out of range."""
     return weight.T[np.clip(indices, 0, weight.shape[1] - 1)]
 
 

@@ -102,7 +102,7 @@ def _extent(length: Length, start: Length | None, stop: Length | None, step: int
 
 
 def _from_front(index: Length, length: Length) -> Length:
-    """A negative index counts from the end."""
+    """`index` counted from the front, where a negative one counts from the end."""
     is_negative = minimum(positive_part(-index), 1)
     return index + is_negative * length
 

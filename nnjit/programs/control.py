@@ -133,7 +133,7 @@ def _traced_body(
         if is_number(leaf) and holds(new[n].dtype, leaf) and new[n].dtype != old[n].dtype
     }
     if adapted:
-        # Widening comes first, and one that narrows stops being a Python number, so that no dtype goes to and fro.
+        # Widen first. A number that narrows stops being a Python number, so that no dtype oscillates.
         widened = {n: x for n, x in adapted.items() if DTYPES.index(x.dtype) > DTYPES.index(old[n].dtype)}
         state = state if widened else structure.filled(adapted.get(n, leaf) for n, leaf in enumerate(leaves))
         first = [(widened or adapted).get(n, value) for n, value in enumerate(first)]
@@ -161,7 +161,7 @@ def _truth(predicate: Any, what: str) -> Value:
 
 
 def _alike(a: Any, b: Any, owner: str) -> tuple[Value, Value]:
-    """Both as values, where a Python number takes the dtype of the other."""
+    """`a` and `b` as values, where a Python number takes the dtype of the other."""
     dtypes = result_value(a, owner).dtype, result_value(b, owner).dtype
     return result_value(a, owner, dtypes[1]), result_value(b, owner, dtypes[0])
 

@@ -83,7 +83,7 @@ def _taken(scalar: Callable[[Sequence[Value]], Value], leaves: Sequence[Value]) 
 
 
 def _deferred(scalar: Callable[[Sequence[Value]], Value], leaves: Sequence[Value], owner: str) -> Sequence[Value]:
-    """The same as one node, for a graph whose mode and sizes are not known yet."""
+    """The value and gradients as one `Grad` node, for a graph whose mode and sizes are not known yet."""
     with tracing(owner) as trace:
         parameters = [placeholder(value.spec) for value in leaves]
         closure = Closure.of(trace, parameters, [scalar(parameters)])

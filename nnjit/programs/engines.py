@@ -13,7 +13,7 @@ from nnjit.training.state import State, layer_prefix
 
 
 class EngineChoice:
-    """With `follows_models`, a function takes no more threads than any of its models may."""
+    """Picks the engine for a trace. With `follows_models`, it takes no more threads than any of the models may."""
 
     def __init__(self, device: str, settings: Settings, follows_models: bool) -> None:
         self._plain, self._follows_models = new_engine(device, settings), follows_models
@@ -41,5 +41,5 @@ class EngineChoice:
 
 
 def model_states(traced: Traced) -> dict[int, State]:
-    """By the model's position among the trace's owners."""
+    """The state of each model that the trace uses, by its position among the trace's owners."""
     return {position: owner._state for position, owner in enumerate(traced.owners) if hasattr(owner, "_state")}

@@ -42,7 +42,7 @@ class SavedOptimizer(NamedTuple):
     slots: tuple[tuple[str, str], ...]
 
 
-class Progress(NamedTuple):
+class SavedProgress(NamedTuple):
     seed: int
     epochs: int
     steps: int
@@ -62,7 +62,7 @@ def save(function: Function, path: str | os.PathLike[str]) -> None:
         parts = {
             "calls": [(_described(each.structure), each.specs) for each in traces.introducers],
             "optimizers": optimizers,
-            "progress": Progress(function._seed, function._epochs, function._steps)._asdict(),
+            "progress": SavedProgress(function._seed, function._epochs, function._steps)._asdict(),
         }
     encode = Encoder()
     description = json.dumps(encode(parts), separators=(",", ":"), allow_nan=False)
@@ -76,7 +76,7 @@ def load(function: Function, path: str | os.PathLike[str]) -> None:
         parts = Decoder(arrays, by_name(()))(json.loads(description))
         calls = [(_structure(structure), specs) for structure, specs in parts["calls"]]
         optimizers = [_checked(SavedOptimizer, fields) for fields in parts["optimizers"]]
-        progress = _checked(Progress, parts["progress"])
+        progress = _checked(SavedProgress, parts["progress"])
         if not all(isinstance(spec, Spec) for _, specs in calls for spec in specs) or min(progress) < 0:
             raise FormatError("its calls or its counters are malformed")
     misfit = f"{source} holds the state of another function than `{function._name}`"
@@ -155,7 +155,7 @@ def _checked(kind: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def _described(structure: Structure) -> tuple[Any, ...]:
-    """A named tuple goes by its fields, since a file names no class."""
+    """A tree's structure as plain data. A named tuple goes by its fields, since a file names no class."""
     names = [name for name, kind in CONTAINERS.items() if kind is structure.kind]
     kind = names[0] if names else structure.kind._fields  # type: ignore[union-attr]
     return kind, structure.keys, tuple(map(_described, structure.parts))

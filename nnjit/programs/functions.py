@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from nnjit.backends.device import Array
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.compiler.settings import checked_settings
 from nnjit.display.tables import Report
 from nnjit.errors import DataError, TraceError
@@ -22,7 +22,7 @@ from nnjit.ops.dispatch import DTYPES
 from nnjit.programs import function_state
 from nnjit.programs.engines import EngineChoice
 from nnjit.programs.operands import as_values, is_traced, require_callable, result_value, typed, with_lists_as_arrays
-from nnjit.programs.traces import Signature, Traces, Variant
+from nnjit.programs.traces import ArgumentSignature, Traces, Variant
 from nnjit.runtime.exchange import Exchange, traced_spec
 from nnjit.runtime.executor import Executor, Traced
 from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
@@ -53,8 +53,8 @@ class Function(Trainable):
         self._options = device, threads, precision, seed
         self._engines = EngineChoice(device, checked_settings(threads, precision), follows_models=threads is None)
         self._seed, self._epochs, self._steps = checked_seed(seed), 0, 0
-        self._traces, self._feeds = Traces(), Pool(MOST_FEEDS)
-        self._plain_signatures: dict[Hashable, Signature] = {}
+        self._traces, self._feeds = Traces(), ObjectPool(MOST_FEEDS)
+        self._plain_signatures: dict[Hashable, ArgumentSignature] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = None if kwargs or TRACE.get() else _plain_key(args)
@@ -128,12 +128,12 @@ class Function(Trainable):
 
     @functools.cached_property
     def _executor(self) -> Executor:
-        """Made at the first call, so that defining a function opens no device."""
+        """The executor. It is made at the first call, so that defining a function opens no device."""
         with fork_delayed():
             made = Executor(self._engines, functools.partial(_divergence, self._name), self._seed)
         return vars(self).setdefault("_executor", made)
 
-    def _signature(self, structure: Structure, arrays: Sequence[Any], key: Hashable = None) -> Signature:
+    def _signature(self, structure: Structure, arrays: Sequence[Any], key: Hashable = None) -> ArgumentSignature:
         signature = self._traces.signature(structure, tuple(map(traced_spec, arrays)))
         if key is not None and all(dtype in PLAIN_DTYPES for dtype in key[1::2]):  # type: ignore[index]
             if len(self._plain_signatures) >= Traces.MOST_SIGNATURES:
@@ -141,8 +141,8 @@ class Function(Trainable):
             self._plain_signatures[key] = signature
         return signature
 
-    def _run(self, signature: Signature, arrays: Sequence[Array], run: Callable[..., Any]) -> Any:
-        """`run` takes a plan's key, the function that traces it and the arrays, as `Executor.run` does."""
+    def _run(self, signature: ArgumentSignature, arrays: Sequence[Array], run: Callable[..., Any]) -> Any:
+        """Call `run(key, trace, arrays)`, as `Executor.run` takes them, with the current variant and its locks held."""
         variant = signature.variants[0] if signature.variants else self._variant(signature)
         while True:
             with variant:  # first, or another thread could move a model after the check
@@ -150,17 +150,17 @@ class Function(Trainable):
                     return run(variant, variant.trace, arrays)
             variant = self._variant(signature)
 
-    def _variant(self, signature: Signature) -> Variant:
+    def _variant(self, signature: ArgumentSignature) -> Variant:
         for variant in signature.variants:
             if variant.is_current():
                 return variant
         if self._traces.drop_obsolete():
             self._executor.forget()
-            self._feeds = Pool(MOST_FEEDS)
+            self._feeds = ObjectPool(MOST_FEEDS)
         return self._traces.add(signature, self._trace(signature))
 
     @delays_fork
-    def _trace(self, signature: Signature) -> Traced:
+    def _trace(self, signature: ArgumentSignature) -> Traced:
         owner = f"a call of `{self._name}`"
 
         def values(*inputs: Value) -> Any:
@@ -177,7 +177,7 @@ class Function(Trainable):
 
     @contextmanager
     def _all_at_once(self, owners: Sequence[Any]) -> Iterator[None]:
-        """For seeing or changing the state of these whole."""
+        """Lock the function and `owners`, and delay forks and Ctrl-C, to read or change their state atomically."""
         with ExitStack() as stack:
             for each in (self, *sorted(owners, key=id), self._executor):
                 stack.enter_context(each._changing)
@@ -185,7 +185,7 @@ class Function(Trainable):
                 yield
 
     def _seed_if_new(self, seed: int) -> None:
-        """Take this seed, unless it was given one, or has already trained or drawn numbers from its own."""
+        """Adopt `seed`, unless the function was given one, or has already trained or drawn numbers from its own."""
         if self._options[-1] is None and not (self._steps or self._executor.calls.numpy()):
             self._seed = seed
             self._executor.seed.assign(seed)

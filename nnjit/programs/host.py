@@ -93,7 +93,7 @@ class Foreign(Declared):
         values = as_values(args, self._names(args))
         signature, graph, captured = self._signature(values), None, []
         if self.fallback:
-            closure, is_bare = self._sketch(self.fallback, values)
+            closure, is_bare = self._traced_fallback(self.fallback, values)
             graph, captured = closure.closed(closure.captured), closure.captured
             if self.out is None:
                 signature = Signature(signature.arguments, tuple(value.spec for value in graph.outputs), is_bare)
@@ -101,7 +101,7 @@ class Foreign(Declared):
             raise TraceError(at_users_line(f"The foreign function `{self.__name__}` needs at least one result."))
         return _returned(signature, Node(Chain(self, signature, graph), [*values, *captured]).outputs)
 
-    def _sketch(self, fallback: Callable[..., Any], values: Sequence[Value]) -> tuple[Closure, bool]:
+    def _traced_fallback(self, fallback: Callable[..., Any], values: Sequence[Value]) -> tuple[Closure, bool]:
         owner = f"the fallback of `{self.__name__}`"
         with tracing(owner) as trace:
             trace.is_read_only = True

@@ -17,12 +17,12 @@ def is_traced(leaves: Iterable[Any]) -> bool:
 
 
 def _is_value(leaf: Any) -> bool:
-    """Outside a trace, a variable counts as its array."""
+    """Whether `leaf` is a traced value. Outside a trace, a variable counts as its array instead."""
     return isinstance(leaf, Value) and (TRACE.get() is not None or not isinstance(leaf, Mutable))
 
 
 def is_number(leaf: Any) -> bool:
-    """Whether it is one of Python's, which have no dtype of their own."""
+    """Whether `leaf` is a Python number, which has no dtype of its own."""
     return type(leaf) in (bool, int, float)
 
 
@@ -31,7 +31,10 @@ def holds(dtype: np.dtype, number: Any) -> bool:
 
 
 def typed(leaves: Sequence[Any], names: Iterable[str]) -> list[Any]:
-    """Values as they are, and the rest as arrays. Python's floats take the widest float dtype among the others."""
+    """Convert the leaves that are not traced to arrays.
+
+    Python's floats take the widest float dtype among the others.
+    """
     leaves = [as_value(x) if isinstance(x, Size) else x for x in leaves]
     arrays = [x if _is_value(x) else as_array(x, name) for x, name in zip(leaves, names, strict=True)]
     floats = [x.dtype for x, leaf in zip(arrays, leaves, strict=True) if x.dtype.kind == "f" and not is_number(leaf)]

@@ -135,7 +135,7 @@ class StepTrainer(Trainer):
         }
 
     def batch_losses(self, statistics: Statistics) -> np.ndarray:
-        """Those of "loss", or else of the first scalar."""
+        """Each step's "loss", or else its first scalar."""
         names, sizes = self._training.names, statistics[SIZES]
         losses = statistics["loss" if "loss" in names else names[0], 0] if names else np.full(len(sizes), np.nan)
         if BEGINS_STEP not in statistics:
@@ -193,7 +193,7 @@ def _columns(arrays: Sequence[Any], argument: str, function: Function) -> Exampl
 
 
 def _scalars(result: Any, name: str) -> dict[str, Any]:
-    """What a step has returned for the history."""
+    """The scalars, by name, that a step's result adds to the history."""
     named = result if isinstance(result, dict) else {} if result is None else {"loss": result}
     leaves = {key: result_value(leaf, f"`{name}`") for key, leaf in named.items() if flatten(leaf)[1].kind is None}
     scalars = {str(key): value for key, value in leaves.items() if not value.shape}

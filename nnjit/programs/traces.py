@@ -13,7 +13,7 @@ from nnjit.runtime.variables import Variable
 
 
 class Variant:
-    """A trace, which holds for as long as the frozen weights and the optimizers of its owners stay as they are.
+    """A trace that is valid while its owners' frozen weights and optimizers stay as they are.
 
     As a context, it holds the locks of the owners that it may change.
     """
@@ -55,7 +55,7 @@ class Variant:
 
 
 @dataclass(eq=False)
-class Signature:
+class ArgumentSignature:
     """The nesting, shapes and dtypes of a call's arguments."""
 
     structure: Structure
@@ -84,7 +84,7 @@ def _joined(first: Iterable[Any], second: Iterable[Any]) -> tuple[Any, ...]:
 
 
 class Traces:
-    """It keeps those of the `MOST_SIGNATURES` latest signatures, and `MOST_VARIANTS` of each.
+    """A function's cache of traces: the `MOST_SIGNATURES` latest signatures, and `MOST_VARIANTS` of each.
 
     Attributes:
         used: by all the traces so far.
@@ -94,18 +94,18 @@ class Traces:
     MOST_SIGNATURES, MOST_VARIANTS = 1024, 8
 
     def __init__(self) -> None:
-        self._signatures: dict[tuple[Structure, tuple[Spec, ...]], Signature] = {}
-        self.used, self.introducers = Used(), list[Signature]()
+        self._signatures: dict[tuple[Structure, tuple[Spec, ...]], ArgumentSignature] = {}
+        self.used, self.introducers = Used(), list[ArgumentSignature]()
         self._generations: list[int] = []
 
-    def signature(self, structure: Structure, specs: tuple[Spec, ...]) -> Signature:
+    def signature(self, structure: Structure, specs: tuple[Spec, ...]) -> ArgumentSignature:
         if (known := self._signatures.get((structure, specs))) is not None:
             return known
         for key in list(self._signatures)[: 1 - self.MOST_SIGNATURES]:
             self._signatures.pop(key, None)
-        return self._signatures.setdefault((structure, specs), Signature(structure, specs))
+        return self._signatures.setdefault((structure, specs), ArgumentSignature(structure, specs))
 
-    def add(self, signature: Signature, traced: Traced) -> Variant:
+    def add(self, signature: ArgumentSignature, traced: Traced) -> Variant:
         variant, used = Variant(traced), self.used.and_that_of(traced)
         signature.variants = (variant, *signature.variants)[: self.MOST_VARIANTS]
         if not self.introducers or list(map(len, used)) != list(map(len, self.used)):
@@ -113,7 +113,7 @@ class Traces:
         return variant
 
     def drop_obsolete(self) -> bool:
-        """Whether there were any. They keep alive the arrays that a model has since replaced."""
+        """Drop the traces that keep alive arrays which a model has since replaced. Returns whether there were any."""
         if self._generations == (generations := [owner._updater.generation for owner in self.used.owners]):
             return False
         self._generations, dropped = generations, False

@@ -1,1 +1,1 @@
-"""The centre: variables, and the executor that traces, plans and runs any function over them."""
+"""Variables, and the executor that traces, plans and runs any function over them."""

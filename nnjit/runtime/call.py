@@ -30,8 +30,8 @@ from nnjit.scalar import Scalar, where
 FIRST_STREAM = 2**32  # a model's own count up from 0, and it may have the same seed as the function
 
 
-class Call(Frame):
-    """The outermost frame of a trace.
+class CallFrame(Frame):
+    """The state of one call while it is traced: the outermost frame.
 
     Attributes:
         shard: this rank's part of the batch, in a step that a group trains by.
@@ -48,19 +48,19 @@ class Call(Frame):
         trace.new_key = self._new_key
 
     def use(self, owner: Any) -> int:
-        """Note that the trace depends on `owner`. Gives its position among the `owners`."""
+        """Note that the trace depends on `owner`. Returns its position among the `owners`."""
         if not any(each is owner for each in self.owners):
             self.owners.append(owner)
         return next(position for position, each in enumerate(self.owners) if each is owner)
 
     def require(self, is_finite: Value, *counters: Mutable) -> None:
-        """Clear the flag unless `is_finite`. If it stays set, each of the counters goes up by one."""
+        """Clear `healthy` unless `is_finite`. If it stays set, each of the counters goes up by one."""
         self.can_diverge = True
         node = update(_advance, [is_finite], [self.healthy, *counters], name="count the step")
         _write([self.healthy, *counters], node)
 
     def overwrite(self, rule: Callable[..., Any], scalars: Sequence[Value], *groups: Sequence[Any], name: str) -> None:
-        """If the flag is set, the variables that end each group become `rule(*scalars, *group)`, element by element."""
+        """If `healthy` is set, the variables that end each group become `rule(*scalars, *group)`, element-wise."""
 
         def gated(healthy: Scalar, *operands: Scalar) -> list[Scalar]:
             new = rule(*operands)
@@ -70,7 +70,7 @@ class Call(Frame):
         _write([variable for group in groups for variable in group[-len(node.outputs) // len(groups) :]], node)
 
     def assign(self, variables: Iterable[Mutable], values: Iterable[Value], name: str = "assign") -> None:
-        """If the flag is set, each variable takes its value. Those of one device and dtype share a kernel."""
+        """If `healthy` is set, each variable takes its value. Those of one device and dtype share a kernel."""
         pairs = defaultdict(list)
         for variable, value in zip(variables, values, strict=True):
             pairs[device_of(variable), variable.dtype].append([value, variable])
@@ -95,7 +95,7 @@ class Call(Frame):
             frame_for(buffer).write(buffer, self._proposed[buffer].current())
 
     def discard(self, buffers: Iterable[Mutable]) -> None:
-        """Take back what was proposed for these."""
+        """Undo the pending writes to these buffers."""
         for buffer in self.unsettled(buffers):
             frame_for(buffer).write(buffer, self._proposed[buffer].current())
 
@@ -114,7 +114,7 @@ class Call(Frame):
                 Commit(variable._ref)(value)
 
     def _new_key(self, shape: Shape) -> Key:
-        """On a group, an array with a row for each of the shard's gets the numbers that one process would draw."""
+        """The key for a new random array. One with a row for each of the shard's gets a single process's numbers."""
         seed, part = self._seed.current(), None
         if (shard := self.shard) and shape[:1] == (len(shard.rows),):
             part = Part((shard.batch, *shape[1:]), (shard.rows.start, *[0] * len(shape[1:])))
@@ -123,8 +123,8 @@ class Call(Frame):
         return Key(seed, self._calls.current(), next(self._streams), part)
 
 
-def current_call(user: object) -> Call:
-    """`user` is what needs one, for the error."""
+def current_call(user: object) -> CallFrame:
+    """The call being traced. `user` names what needs it, for the error if there is none."""
     return frame_for(user).root
 
 
@@ -133,7 +133,7 @@ def location_of(variable: Mutable) -> Location:
 
 
 def device_of(variable: Mutable) -> str | None:
-    """Where it is kept, or None if its first plan is yet to decide that."""
+    """The variable's device, or None if its first plan is yet to decide that."""
     return location_of(variable).device if getattr(variable, "_is_placed", True) else None
 
 

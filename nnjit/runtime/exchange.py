@@ -30,7 +30,7 @@ GPU_DTYPES = frozenset(map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "
 
 
 class Exchange:
-    """It checks and borrows the arrays of one call, and then runs that.
+    """Checks and borrows the caller's arrays for one call, and then runs the call.
 
     Args:
         device: where the call is likely to run, so that finding an array's GPU need not open another.
@@ -77,7 +77,7 @@ class Exchange:
         inputs: Sequence[Array],
         targets: Sequence[Array] | None = None,
     ) -> Any:
-        """As `Executor.run`. `targets` are those from the method of that name, or the same rows of each."""
+        """As `Executor.run`. `targets` are the views that `self.targets` returned, or the same rows of each."""
 
         def checked_trace() -> Traced:
             traced = trace()

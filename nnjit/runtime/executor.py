@@ -22,7 +22,7 @@ from nnjit.graph.node import detached
 from nnjit.graph.trace import Trace, tracing
 from nnjit.graph.tree import Structure, flatten
 from nnjit.ops.collective import Shard
-from nnjit.runtime.call import Call
+from nnjit.runtime.call import CallFrame
 from nnjit.runtime.plan_cache import PlanCache, Prepared
 from nnjit.runtime.variables import Allocation, Variable
 from nnjit.support.interruptions import Exclusive, fork_delayed
@@ -36,7 +36,7 @@ class Traced(NamedTuple):
     graph: Graph
     results: Structure
     variables: dict[Variable, Allocation]  # in the order of their first use, with the arrays that the graph refers to
-    owners: list[Any]  # see `Call`
+    owners: list[Any]  # see `CallFrame`
     can_diverge: bool
     gpu: str | None = None  # where the caller's arrays are, if any is on a GPU
 
@@ -46,7 +46,7 @@ class Traced(NamedTuple):
 
 
 class Executor(Exclusive):
-    """Any number of threads may run its functions. Those that change a variable take turns.
+    """Traces, plans and runs functions, from any number of threads. Calls that change a variable are serialised.
 
     Args:
         engine_for: gives the engine that is to plan a trace.
@@ -70,11 +70,14 @@ class Executor(Exclusive):
     def trace(
         self, function: Callable[..., Any], specs: Sequence[Spec], owner: str | None = None, shard: Shard | None = None
     ) -> Traced:
-        """`function` takes a value for each spec, and gives a tree of values. One that is a user's has an `owner`."""
+        """Trace `function`, which takes a value for each spec and returns a tree.
+
+        `owner` describes it for error messages, if it is a user's function.
+        """
         with (
             detached(),
             tracing(owner) as trace,
-            closing(Call(trace, self._healthy, self.seed, self.calls, shard)) as call,
+            closing(CallFrame(trace, self._healthy, self.seed, self.calls, shard)) as call,
         ):
             inputs = list(map(placeholder, specs))
             leaves, results = flatten(function(*inputs))
@@ -133,7 +136,10 @@ class Executor(Exclusive):
         self._idle.append(cache)
 
     def repeat(self, plan: Runnable, times: int, can_diverge: bool) -> str | None:
-        """Run a plan with no inputs. If it diverges, the later runs change nothing, and this gives the message."""
+        """Run a plan with no inputs repeatedly.
+
+        If it diverges, later runs change nothing, and this returns the message.
+        """
         with self._changing, fork_delayed():
             self._begin(can_diverge)
             plan.repeat(times)
@@ -150,7 +156,7 @@ class Executor(Exclusive):
 
     @cached_property
     def _read_flag(self) -> Callable[[], np.ndarray]:
-        """First used after a run, when the flag has its device."""
+        """A reader of the `healthy` flag. It is first used after a run, when the flag has its device."""
         return STORE.reader(self._healthy._ref)
 
     def forget(self) -> None:
@@ -174,7 +180,7 @@ class Executor(Exclusive):
 
 
 def _closed(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    """A copy that outlasts the trace."""
+    """The traced nodes as a graph that outlasts the trace."""
     closure = Closure(inputs, outputs, trace.effects, lambda node: node.trace is trace or isinstance(node.op, Ref))
     for value in closure.captured:
         value.require_in_reach()

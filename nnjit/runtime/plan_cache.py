@@ -20,7 +20,7 @@ class Prepared(NamedTuple):
 
 
 class PlanCache:
-    """Its plans share a workspace, so each costs only its tables and constants, which are usually a few kilobytes.
+    """Plans by key. They share a workspace, so each costs only its tables and constants: usually a few kilobytes.
 
     It keeps up to `MOST_PLANS`, whose tables take no more than `TABLE_BYTES` or the workspace, whichever is larger.
     Beyond that it drops plans at random: dropping the least recently used would miss at every call of a long cycle.

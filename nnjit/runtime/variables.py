@@ -50,7 +50,7 @@ class Variable(Mutable):
 
     @classmethod
     def _new(cls, name: str, spec: Spec, where: Location | Variable | None, contents: ArrayLike | None = 0) -> Self:
-        """One at a location, or beside another variable, or with None wherever it is first used."""
+        """An internal variable: at a location, beside another variable, or with None wherever it is first used."""
         variable = cls.__new__(cls)
         if isinstance(where, Variable) and where._is_placed:
             where = where._location(spec.ndim)
@@ -62,12 +62,12 @@ class Variable(Mutable):
         return variable
 
     def _location(self, ndim: int) -> Location:
-        """For an array of so many axes that is to lie beside this one."""
+        """The location for an array of `ndim` axes that is to lie beside this variable."""
         location = STORE.locations[self._ref]
         return location if ndim == self.ndim else Location(location.device, natural(ndim))
 
     def _place(self, location: Location) -> None:
-        """Move it for good. No plan has its address yet."""
+        """Move the variable to its final location. No plan has its address yet."""
         if location != STORE.locations[self._ref]:
             STORE.create(self._ref, location, self.numpy())
         self._is_placed = True
@@ -97,7 +97,7 @@ class Variable(Mutable):
 
 
 class Buffer(Variable):
-    """One that a net's forward pass writes, such as a running mean. If the step diverges, it stays as it was."""
+    """A variable that a forward pass writes, such as a running mean. If the step diverges, it stays as it was."""
 
     def _bind(self, allocation: Allocation) -> None:
         super()._bind(allocation)

@@ -17,7 +17,7 @@ def _if_larger(a: Any, b: Any, tangent: Any) -> Any:
     return where(a > b, tangent, where(a == b, tangent * 0.5, 0))
 
 
-# A rule for each operand: (its tangent d, the result y, the operands) -> its share of the result's tangent.
+# A rule for each operand: (its tangent d, the result y, the operands) -> its term of the result's tangent.
 # Rules use y where they can, so that a backward pass needs only a layer's output.
 RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "add": (lambda d, y, a, b: d, lambda d, y, a, b: d),
@@ -73,10 +73,10 @@ def derivative(result: Expression, of: Expression, times: Expression) -> Express
         total: Number = 0
         for rule, operand in zip(RULES[expression.kind], expression.operands, strict=True):
             if operand in tangents:
-                share = rule(tangents[operand], *arguments)
+                term = rule(tangents[operand], *arguments)
                 if operand in selected and expression.kind in UNBOUNDED:
-                    share = where(tangents[operand] == 0, 0, share)
-                total = total + share
+                    term = where(tangents[operand] == 0, 0, term)
+                total = total + term
         if as_expression(total) is not ZERO:
             tangents[expression] = total
             if expression.kind in SELECTIONS or selected.intersection(expression.operands):

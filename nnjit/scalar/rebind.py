@@ -36,7 +36,7 @@ def call_rebound(function: Callable[..., Any], /, *arguments: Any, **options: An
 
 
 def _once(make: Callable[[Any], Any], original: Any) -> Any:
-    """One copy a call, so that `is` holds and a helper sees what its caller assigned."""
+    """`make(original)`, cached for this call, so that `is` holds and a helper sees what its caller assigned."""
     copies = _copies.get()
     if id(original) not in copies:
         copies[id(original)] = original, make(original)
@@ -99,7 +99,7 @@ class _Namespace(dict[str, Any]):
 
 
 def _on_call(function: FunctionType) -> Callable[..., Any]:
-    """Copying is put off until the call, which is what ends a cycle of closures."""
+    """A wrapper that copies `function` only when it is called, which ends a cycle of closures."""
 
     @functools.wraps(function)
     def run_copy(*arguments: Any, **options: Any) -> Any:
@@ -133,7 +133,7 @@ def _stand_in(original: Callable[..., Any], traced: Callable[..., Any]) -> Calla
 
 
 def _reduction(original: Callable[..., Any], primitive: str) -> Callable[..., Any]:
-    """Python's own `max` would branch, and would lose a NaN that came second."""
+    """A `min` or `max` for traced numbers. Python's own would branch, and would lose a NaN that came second."""
 
     def reduce(*arguments: Any, **options: Any) -> Any:
         items = list(arguments[0]) if len(arguments) == 1 else arguments

@@ -70,7 +70,7 @@ class _Explorer:
         return results
 
     def _outcome(self, path: Path, condition: Expression) -> bool:
-        """A new condition holds in this run, and leaves another path to be run."""
+        """Which way a branch goes in this run. A new condition is taken as true, and leaves another path to be run."""
         if condition not in path:
             self.paths += 1
             if self.paths > MAX_PATHS:

@@ -19,7 +19,7 @@ from nnjit.training.building import checked_seed
 
 
 def perceptron(widths: Any, outputs: int, *, flatten: bool) -> Sequential:
-    """Its weights start as those of scikit-learn's own perceptrons do."""
+    """The default ReLU perceptron. Its weights start as those of scikit-learn's own do."""
     linear = partial(Linear, weight_init="glorot_uniform")
     are_several = isinstance(widths, Iterable) and not isinstance(widths, str)
     sizes = [whole_length("hidden_layer_sizes", width) for width in (widths if are_several else [widths])]
@@ -44,7 +44,7 @@ def floats_for(dtypes: Iterable[np.dtype]) -> np.dtype:
 
 
 def seed_from(random_state: Any) -> int:
-    """An integer is the seed itself, so that a `Model` can repeat the fit."""
+    """A seed from scikit-learn's `random_state`. An integer is the seed itself, so a `Model` can repeat the fit."""
     if isinstance(random_state, numbers.Integral):
         return checked_seed(whole_number("random_state", random_state, least=0))
     if not (random_state is None or isinstance(random_state, np.random.RandomState)):
@@ -53,7 +53,7 @@ def seed_from(random_state: Any) -> int:
 
 
 def allowed_threads() -> int | None:
-    """joblib gives each of its workers a share of the cores through this variable."""
+    """The limit in OMP_NUM_THREADS, if any, through which joblib divides the cores among its workers."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(limit), usable_cores()) if limit.isdecimal() and int(limit) else None
 

@@ -32,7 +32,7 @@ class NetClassifier(ClassifierMixin, NetEstimator):
         loss: as for `Model`. None means the cross-entropy that suits the net and the targets.
         lr: replaces the optimizer's own.
         early_stopping: stop after `patience` epochs without a better loss, and keep the best epoch's weights.
-        validation_split: the share of rows to hold out. None means 0.1 with `early_stopping`, and otherwise 0.
+        validation_split: the fraction of rows to hold out. None means 0.1 with `early_stopping`, and otherwise 0.
         warm_start: `fit` trains the present model for `epochs` more.
         dtype: None means float32 if that holds the type of `X` exactly, and otherwise float64.
         input_dtype: "int64" for a net that takes indices.

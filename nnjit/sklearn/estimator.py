@@ -70,10 +70,10 @@ class NetEstimator(BaseEstimator, ABC):
 
     @abstractmethod
     def _loss_for(self, output: Value) -> Any:
-        """Refuses an output that does not suit the targets."""
+        """The loss for this output of the net. Raises if the output does not suit the targets."""
 
     def _encoded(self, table: Table) -> Table:
-        """With the targets and weights that the loss takes."""
+        """The table, with its targets and weights as the loss takes them."""
         return table
 
     def _numbers_in(self, table: Table) -> list[np.dtype]:
@@ -141,7 +141,10 @@ class NetEstimator(BaseEstimator, ABC):
         return self._fit(x, y, sample_weight, not self.__sklearn_is_fitted__(), 1, **known)
 
     def _fit(self, x: Any, y: Any, sample_weight: Any, is_new: bool, epochs: int, **known: Any) -> Self:
-        """`known` is what the caller says of the targets, for `_learn_targets`."""
+        """Build a model if `is_new`, and train it.
+
+        `known` is what the caller says of the targets, for `_learn_targets`.
+        """
         with self._undone_by_errors() if is_new else nullcontext():
             x, y = validate_data(self, x, y, reset=is_new, multi_output=True, **FEATURES)
             y = self._checked_targets(y.toarray() if issparse(y) else y)
@@ -203,7 +206,7 @@ class NetEstimator(BaseEstimator, ABC):
         return optimizer if self.lr is None else dataclasses.replace(optimizer, lr=self.lr)
 
     def _update_optimizer(self) -> None:
-        """A new rate keeps the optimizer's state. Any other change starts it afresh."""
+        """Apply changed optimizer parameters. A new rate keeps the optimizer's state; any other change resets it."""
         old, new = self._optimizer, self._wanted_optimizer()
         if dataclasses.replace(new, lr=old.lr) != old:
             self.model_.optimizer = new

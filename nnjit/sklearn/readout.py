@@ -42,7 +42,7 @@ class Readout(NamedTuple):
         return cls(width, is_multilabel, is_yes_or_no, gives_logits), loss
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
-        """From the numbers of classes, or from a multilabel matrix."""
+        """The loss's targets, from class numbers or a multilabel matrix."""
         if not self.is_yes_or_no:
             return labels
         is_as_wide = self.is_multilabel or self.width == 1

@@ -55,7 +55,10 @@ class NetRegressor(RegressorMixin, NetEstimator):
         return self.n_outputs_
 
     def _default_net(self, table: Table, outputs: int) -> Sequential:
-        """An optimizer's steps are sized for outputs near 1, and would take too long to reach a house price."""
+        """A perceptron scaled to the targets.
+
+        An optimizer's steps are sized for outputs near 1, and would take too long to reach a house price.
+        """
         y = table.y.astype(np.float64)
         mean = np.average(y, 0, table.weights)
         spread = np.sqrt(np.average((y - mean) ** 2, 0, table.weights))

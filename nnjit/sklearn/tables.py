@@ -15,7 +15,7 @@ from nnjit.errors import DataError
 from nnjit.training.model import Model
 from nnjit.training.sources import shuffle_for_epoch
 
-DENSE_ELEMENTS = 2**22  # of a sparse matrix that prediction spells out at a time
+DENSE_ELEMENTS = 2**22  # how much of a sparse matrix prediction makes dense at a time
 
 
 class Table(NamedTuple):
@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
 
 class DenseBatches:
-    """The rows of a sparse table. With a seed, each pass has the order that `Model.fit` gives to dense rows."""
+    """Dense batches of a sparse table. With a seed, each pass has the order that `Model.fit` gives to dense rows."""
 
     def __init__(self, table: Table, size: int, seed: int | None = None, first_epoch: int = 0) -> None:
         self.table, self.size, self.seed, self.epochs = table, size, seed, itertools.count(first_epoch)
@@ -61,7 +61,7 @@ class DenseBatches:
 def fit_arguments(
     training: Table, validation: Table | None, batch_size: int, seed: int | None, first_epoch: int
 ) -> dict[str, Any]:
-    """Those of `Model.fit` that say what it trains on. Without a seed, rows keep their order."""
+    """The data arguments of `Model.fit`. Without a seed, rows keep their order."""
     if issparse(training.x):
         return {
             "x": DenseBatches(training, batch_size, seed, first_epoch),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | bytearray) -> None:
-    """Whatever happens, `path` holds what it held before or all of `content`. A link to it stays a link."""
+    """Write a file so that, whatever happens, it holds its old content or all of the new. A link to it stays a link."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {os.fspath(path)}: its folder does not exist.")

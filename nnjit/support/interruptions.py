@@ -20,7 +20,7 @@ FORK_PATIENCE = 30  # seconds; what a fork waits for may itself be waiting for t
 
 @contextmanager
 def ctrl_c_delayed() -> Iterator[Callable[[], None]]:
-    """Ctrl-C takes effect when the block ends, or calls the function that this gives. A second one does at once."""
+    """Delay Ctrl-C until the block ends, or calls the function that this yields. A second Ctrl-C acts at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield lambda: None
@@ -82,7 +82,7 @@ class Exclusive:
         return made
 
     def _abandoned(self) -> None:
-        """Called in a forked child, where the thread that held the lock does not exist and would never let go."""
+        """Replace the lock in a forked child, where the thread that held it is gone and would never release it."""
         self._changing = threading.RLock()
 
 

@@ -4,7 +4,7 @@ import os
 
 
 def _number(*names: str, default: int) -> int:
-    """The names are those of MPICH and its kin, and of Open MPI."""
+    """The first of these environment variables that holds a number. Callers name MPICH's and Open MPI's."""
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), default)
 
 

@@ -17,7 +17,7 @@ MOVED = {
 
 
 class Alias(ModuleType):
-    """It imports the new module only when it is used, since some of them load Numba."""
+    """A module under its old name. It imports the new one only when it is used, since some of them load Numba."""
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):

@@ -18,7 +18,7 @@ def in_worker() -> bool:
 
 
 def in_notebook() -> bool:
-    """Spyder's console has a kernel too, but cannot change what it has shown."""
+    """Whether this runs in Jupyter. Spyder's console has a kernel too, but cannot change what it has shown."""
     return hasattr(_shell(), "kernel") and "spyder_kernels" not in sys.modules and not in_worker()
 
 
@@ -33,12 +33,12 @@ def at_end_of_cell(action: Callable[[], None]) -> None:
 
 
 class Output:
-    """It takes its place below the cell when it is first shown."""
+    """A notebook output that can be updated. It takes its place below the cell when it is first shown."""
 
     _handle: Any = None
 
     def show(self, forms: Mapping[str, Any]) -> None:
-        """`forms` has the same content under several MIME types, of which each front end picks one."""
+        """Show or replace the content. `forms` has it under several MIME types, of which each front end picks one."""
         from IPython.display import display
 
         if self._handle is None:

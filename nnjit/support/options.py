@@ -20,7 +20,7 @@ def whole_number(name: str, value: object, least: int = 1, *, error: type[NnjitE
 
 
 def whole_length(name: str, value: object, least: int = 1) -> int:
-    """`whole_number`, for one that shapes an array."""
+    """`whole_number` for the length of an axis, so that it raises `ShapeError`."""
     return whole_number(name, value, least, error=ShapeError)
 
 
@@ -58,7 +58,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def flag_or_level(name: str, value: object) -> bool:
-    """An integer passes too, since Keras's users write `verbose=0`."""
+    """`flag`, but an integer passes too, since Keras's users write `verbose=0`."""
     return bool(value) if isinstance(value, numbers.Integral) else flag(name, value)
 
 

@@ -61,7 +61,7 @@ Recipe: TypeAlias = Callable[[Maker], Case]
 
 
 def samples(recipe: Recipe, dtype: DTypeLike, count: int, few: bool = False) -> Iterator[Case]:
-    """Always the same cases. The first is the smallest, and every third one favours small sizes."""
+    """`count` seeded cases of a recipe. The first is the smallest, and every third one favours small sizes."""
     random = np.random.default_rng(0)
 
     def smallest(least: int, most: int) -> int:

@@ -34,7 +34,7 @@ class GradientSums:
 def add_batch(
     state: State, batch: Examples[Value], sums: GradientSums, layouts: Sequence[tuple[str, Layout]]
 ) -> dict[Key, Value]:
-    """As `tasks.train`, but the gradients go to `sums`. The buffers take in each batch."""
+    """As `tasks.train`, but the gradients are added to `sums`. The buffers are updated at each batch."""
     loss, statistics, gradients = whole_batch_gradients(state, batch, dict(layouts))
     call = current_call("A model")
     with scope("optimizer", state.home):

@@ -54,7 +54,7 @@ def checked_seed(seed: int | None) -> int:
 
 
 def _shapes(input_shape: Any) -> tuple[list[Shape], bool]:
-    """That of each input, with a symbol for each free axis, and whether they came as a list."""
+    """The shape of each input, with a symbol for each free axis, and whether they came as a list."""
     is_listed = isinstance(input_shape, list | tuple) and any(isinstance(each, list | tuple) for each in input_shape)
     free = free_sizes()
 
@@ -83,6 +83,6 @@ def _dtype(name: str, given: Any) -> np.dtype:
 
 
 def arriving_dtype(given: Any, floats: np.dtype) -> np.dtype:
-    """Inside a graph there are only booleans, int64, and the model's floats."""
+    """The dtype that an input has inside a graph: bool, int64, or the model's floats."""
     kind = "f" if given is None else _dtype("input_dtype", given).kind
     return floats if kind == "f" else np.dtype(bool if kind == "b" else np.int64)

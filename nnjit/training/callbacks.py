@@ -44,7 +44,7 @@ class Callback:
         pass
 
     def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
-        """`directions` has each name that will be in an epoch's logs, and whether higher is better."""
+        """Join a `fit`. `directions` has each name that will be in an epoch's logs, and whether higher is better."""
         self.model = model
 
     def _after_steps(self) -> None:
@@ -71,7 +71,7 @@ class Monitoring(Callback):
         self._sign = 1 if higher_is_better else -1
 
     def _score(self, logs: Mapping[str, float]) -> float:
-        """Higher is better."""
+        """The monitored value, signed so that higher is better."""
         return self._sign * logs[str(self.monitor)]
 
 

@@ -19,7 +19,7 @@ from nnjit.backends.device import Array
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import natural
 from nnjit.compiler.passes.place import Location
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.compiler.store import STORE
 from nnjit.data.columns import Column, Form
 from nnjit.data.examples import Examples
@@ -35,12 +35,12 @@ from nnjit.training.tasks import Task
 from nnjit.training.trainer import Trainer
 
 CHUNK_SECONDS, MOST_STEPS = 0.1, 4096
-SMALL_BYTES = 8 * 2**20  # of a column that is cheaper to copy than to plan for, and of the rows of one chunk
+SMALL_BYTES = 8 * 2**20  # the largest column that is cheaper to copy than to plan for, and the most for a chunk's rows
 COPIED_ELEMENTS = 2**22  # at a time, so that a column is never converted whole
 
 
 class Chunk(NamedTuple):
-    """What a run of steps gave. If one diverged, only the first `steps` count."""
+    """The statistics of a chunk of steps. If one diverged, only the first `steps` count."""
 
     statistics: Statistics
     steps: int
@@ -74,7 +74,10 @@ class Holding(NamedTuple):
 
     @classmethod
     def of(cls, column: Column, device: str, room: int, is_small: bool) -> Holding:
-        """`is_small` is about the whole data set: once one column ties a plan to this data, a copy saves nothing."""
+        """Choose how to hold a column.
+
+        `is_small` is about the whole data set: once one column ties a plan to this data, a copy saves nothing.
+        """
         array, form, rows = column.array, column.form, len(column)
         if form.gpu:
             return cls("indirect", form)
@@ -110,7 +113,7 @@ class Feed:
         self.resident: dict[int, Ref] = {}  # by the column's position
         self._uploaded: list[Array] = []
         self._buffers: list[Variable] = []
-        self._loops = Pool(kinds=6)
+        self._loops = ObjectPool(kinds=6)
         for position, holding in enumerate(holdings.flat):
             spec = holding.form.arriving.with_shape((holding.capacity, *holding.form.row.shape))
             if holding.way != "streamed":
@@ -160,7 +163,7 @@ class Feed:
         period: int | None = None,
         agreeing: Callable[[int], AbstractContextManager[int]] = nullcontext,
     ) -> Iterator[Chunk]:
-        """The steps over the rows in `order`. A chunk ends after every `period` steps, if not sooner.
+        """Run steps over the rows in `order`, in chunks. One ends after every `period` steps, if not sooner.
 
         `task_for(batch size)` may change between chunks. Each runs within `agreeing(steps)`, which may give fewer.
         """
@@ -168,7 +171,7 @@ class Feed:
         while done < len(order):
             batch = min(batch_size, len(order) - done)
             key = task_for(batch), batch
-            loop = self._loops.take(key, partial(Loop, self, *key))
+            loop = self._loops.take(key, partial(StepLoop, self, *key))
             until_period = period - done // batch_size % period if period else MOST_STEPS
             with agreeing(min(loop.pace, until_period, (len(order) - done) // batch)) as steps:
                 chunk = loop.run(self.columns, order[done : done + steps * batch].reshape(steps, batch))
@@ -186,7 +189,7 @@ def _unowned(array: np.ndarray) -> np.ndarray:
     return np.ctypeslib.as_array(memory).view(array.dtype)
 
 
-class Loop:
+class StepLoop:
     """The plan of one task and batch size over a feed."""
 
     def __init__(self, feed: Feed, task: Task, batch: int) -> None:

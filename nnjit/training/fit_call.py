@@ -33,7 +33,7 @@ class FitCall:
     verbose: bool
 
     def start(self, trainer: Trainer, seed: int) -> int | None:
-        """The seed to shuffle by, or None for no shuffling. On a group it is rank 0's."""
+        """Start on every rank. Returns the seed to shuffle by, rank 0's on a group, or None for no shuffling."""
         seed = self.coordinator.start(trainer, seed) if self.coordinator else seed
         return seed if self.shuffle else None
 
@@ -47,7 +47,7 @@ class FitCall:
 def fit_call(
     subject: Trainable, epochs: Any, batch_size: Any, shuffle: Any, callbacks: Any, verbose: Any, group: Any
 ) -> Iterator[FitCall]:
-    """Holds the subject's lock. On a group, an error on one rank ends the block on all of them."""
+    """Check the options and hold the subject's lock. On a group, an error on one rank ends the block on all."""
     if not isinstance(group, Group | None):
         raise DataError(f"`group` must be `nj.distributed.world()` or None, but got {group!r}.")
     with subject._changing, ExitStack() as stack:

@@ -33,7 +33,7 @@ class History(Mapping[str, list[float]]):
             self._values.setdefault(name, []).append(value)
 
     def _extend(self, later: History) -> None:
-        """What only one of the two has, such as "val_loss", is NaN in the other's epochs."""
+        """Append a later history. What only one of the two has, such as "val_loss", is NaN in the other's epochs."""
         for name in dict.fromkeys([*self, *later]):
             if name not in self._values:
                 self._values[name] = [math.nan] * len(self.epochs)

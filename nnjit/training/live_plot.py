@@ -20,7 +20,7 @@ from nnjit.training.callbacks import Callback
 from nnjit.training.inspection.curves import curves
 from nnjit.training.trainer import Trainable
 
-TRAINING_PER_DRAWING = 10  # seconds of the one for each second of the other, at the least
+TRAINING_PER_DRAWING = 10  # the least seconds of training for each second of drawing
 
 
 class LivePlot(Callback):

@@ -131,7 +131,7 @@ class Model(Trainable):
 
     @contextmanager
     def _all_at_once(self) -> Iterator[None]:
-        """For a change that takes several writes."""
+        """Lock the model, and delay forks and Ctrl-C, for a change that takes several writes."""
         with self._changing, fork_delayed(), ctrl_c_delayed():
             yield
 
@@ -160,7 +160,7 @@ class Model(Trainable):
             x: the inputs. Without `y`: an iterable of (x, y) or (x, y, sample_weight) batches, or a function that
                 gives one for each epoch.
             validation_data: a tuple (x, y) or (x, y, sample_weight), or batches as for `x`.
-            validation_split: the share of rows to hold out. They depend only on the seed and the number of rows,
+            validation_split: the fraction of rows to hold out. They depend only on the seed and the number of rows,
                 and with `shuffle=False` they are the last ones.
             sample_weight: a weight for each row, which makes the loss a weighted mean. Metrics are not weighted.
             class_weight: a weight for each class, as a list or a dict, for a cross-entropy. Validation ignores it.
@@ -227,7 +227,7 @@ class Model(Trainable):
 
     @property
     def optimizer(self) -> Optimizer:
-        """The model's own. A change to it counts from the next step; assigning another starts that one afresh."""
+        """The model's own optimizer. A change to it counts from the next step; assigning another starts that afresh."""
         return self._updater.optimizer
 
     @optimizer.setter
@@ -423,7 +423,7 @@ class Model(Trainable):
 
     @property
     def seed(self) -> int:
-        """The one that was given, or else the one that was drawn."""
+        """The seed that was given, or else the one that was drawn."""
         return self._seed
 
     @property

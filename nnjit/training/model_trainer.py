@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class ModelTrainer(Trainer):
-    """`checker` knows the columns of this data, and becomes the model's once nothing more can be refused."""
+    """Trains a model. `checker` knows this data's columns, and becomes the model's once all checks have passed."""
 
     subject: Model
 
@@ -38,7 +38,7 @@ class ModelTrainer(Trainer):
         self._sums = GradientSums(state) if accumulate > 1 else None
 
     def expect(self, examples: Examples[Column]) -> None:
-        """Size the batches and logs of the next feed for these rows. That of the validation data comes last."""
+        """Size the batches and logs of the next feed for these rows. The validation data's feed is sized last."""
         outputs = self.checker.network.output_rows(self.checker.sizes(examples.inputs))
         self.logged_bytes = 2 * sum(row.nbytes for row in outputs)  # a metric's copies
         self.validation_batch = self.runtime.kind_of(examples).inference_batch
@@ -82,6 +82,6 @@ class ModelTrainer(Trainer):
         return consistency.of_model(self.runtime.state) | {"`accumulate`": self.batches_per_update}
 
     def close(self) -> None:
-        """The plans over the sums would keep those alive."""
+        """Drop the plans over the gradient sums, which would keep those alive."""
         if self._sums:
             self.runtime.forget()

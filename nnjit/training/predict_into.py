@@ -71,6 +71,6 @@ def _check_target(name: str, target: Array, inputs: Sequence[Array]) -> None:
 
 
 def _rows(array: Array) -> tuple[Any, ...]:
-    """What decides where each row lies. Axes of length 1 do not."""
+    """An array's address and strides, which decide where its rows lie. Axes of length 1 are left out."""
     address = array.ctypes.data if isinstance(array, np.ndarray) else array.address
     return address, array.itemsize, [axis for axis in zip(array.shape, array.strides, strict=True) if axis[0] > 1]

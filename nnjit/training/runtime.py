@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Array
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.data.columns import Column, Form
 from nnjit.data.examples import Examples
 from nnjit.graph import Value
@@ -24,7 +24,7 @@ from nnjit.training.state import State
 from nnjit.training.tasks import NewBuffer, Task, WeightGradient
 from nnjit.training.weights import checked_gradients
 
-ACTIVATION_BYTES = {"cpu": 4 * 2**20, "cuda": 128 * 2**20}  # of the largest layer's output in a default batch
+ACTIVATION_BYTES = {"cpu": 4 * 2**20, "cuda": 128 * 2**20}  # the most for the largest layer's output in a default batch
 MOST_FEEDS = 8
 
 
@@ -46,7 +46,7 @@ class Runtime:
     def __init__(self, state: State) -> None:
         engine, self.state = state.engine, state
         self.executor = Executor(lambda traced: engine, partial(_divergence, state.step), 0, state.home)
-        self.feeds = Pool(MOST_FEEDS)
+        self.feeds = ObjectPool(MOST_FEEDS)
         self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
         self.new_buffers: dict[str, np.ndarray] = {}
         self._latest_training: Task | None = None  # making one costs a tenth of a small `train_step`
@@ -54,7 +54,7 @@ class Runtime:
         self._kinds = WeakValueDictionary[Examples[Form], BatchKind]()
 
     def task(self, function: Any, *options: Any) -> Task:
-        """For a function that changes no weight."""
+        """The task for a function that changes no weight."""
         return Task(function, self.state, options, self.state.updater.frozen)
 
     def training_task(self, function: Any, *options: Any) -> Task:
@@ -73,7 +73,7 @@ class Runtime:
         """Drop every plan."""
         self.executor.forget()
         self._latest_training = None
-        self.feeds = Pool(MOST_FEEDS)
+        self.feeds = ObjectPool(MOST_FEEDS)
 
     def kind_of(self, examples: Examples[Column]) -> BatchKind:
         forms = examples.map(lambda column: column.form)
@@ -85,7 +85,7 @@ class Runtime:
         return min(4096, 1 << max((room // max(widest, 1)).bit_length() - 1, 0))
 
     def trace(self, task: Task, forms: Examples[Form], batch: int) -> Traced:
-        """For a batch that the caller passes in."""
+        """Trace a task for a batch that the caller passes in."""
 
         def work(*inputs: Value) -> dict[Any, Value]:
             return task.trace(forms.filled(list(map(Form.adapt, forms.flat, inputs))))
@@ -113,7 +113,7 @@ class Runtime:
         return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
     def run_by_rows(self, task: Task, examples: Examples[Column], batch_size: int | None) -> dict[int, np.ndarray]:
-        """For a task whose results have a row for each of the batch's."""
+        """Run a task a batch at a time, and join its results, which have a row for each row of the batch."""
         rows, kind = examples.rows, self.kind_of(examples)
         if rows <= (size := batch_size or kind.inference_batch):
             return self._run_part(task, kind, examples, slice(None))
@@ -132,7 +132,7 @@ class Runtime:
         return joined([self._run_part(task, kind, examples, part) | sized(part.stop - part.start) for part in parts])
 
     def gradients(self, task: Task, examples: Examples[Column]) -> tuple[dict[Any, np.ndarray], dict[str, np.ndarray]]:
-        """All the task's results, and the weights' gradients among them."""
+        """Run a task that differentiates. Returns all its results, and the weights' gradients by name."""
         results = self.run(task, examples)
         if new_buffers := {key.name: array for key, array in results.items() if isinstance(key, NewBuffer)}:
             self.new_buffers = new_buffers

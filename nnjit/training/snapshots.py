@@ -45,7 +45,7 @@ def revive(snapshot: Snapshot, device: str) -> State:
 
 
 def pickled(snapshot: Snapshot, device: str) -> tuple[Any, ...]:
-    """What a file would hold, and with it the user's functions."""
+    """A model's pickled state: what a file would hold, and with it the user's functions."""
     return FORMAT, *saving.pack(snapshot), device
 
 
@@ -66,7 +66,7 @@ def bound_for(snapshot: Snapshot, device: str) -> Snapshot:
 
 
 def _is_missing(device: str) -> bool:
-    """Warns if so."""
+    """Whether the device cannot be opened here, with a warning if so."""
     try:
         if device not in ("auto", "reference"):
             open_device(device)

@@ -31,7 +31,7 @@ def shuffle_for_epoch(order: np.ndarray, seed: int, epoch: int) -> None:
 class Source(Protocol):
     @property
     def steps(self) -> int | None:
-        """In an epoch, if that is known."""
+        """The number of steps in an epoch, if that is known."""
 
     def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
         """One epoch, in chunks of steps. One ends after every `period` steps, if not sooner."""

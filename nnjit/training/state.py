@@ -36,7 +36,7 @@ KEY_STRIDE = 0x5851F42D4C957F2D  # odd and large, so that a key does not run int
 
 
 class State:
-    """Making one places the net and allocates its weights. They must be written before anything runs.
+    """A model's placed net and its variables. The weights are only allocated, and must be written before a run.
 
     "auto" chooses for training steps if the model has an objective, and otherwise for inference.
 

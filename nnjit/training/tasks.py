@@ -141,7 +141,7 @@ def _by_weight(gradients: Mapping[str, Value]) -> dict[Any, Value]:
 
 
 def _set_buffers_aside(state: State) -> dict[Any, Value]:
-    """What the forward pass has written, which is taken back."""
+    """Undo the forward pass's writes to the buffers, and return the values that it wrote."""
     call = current_call("A model")
     written = call.unsettled(state.weights.values())
     values = {NewBuffer(buffer._ref.path): buffer.current() for buffer in written}

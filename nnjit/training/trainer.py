@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnjit.compiler.pool import Pool
+from nnjit.compiler.pool import ObjectPool
 from nnjit.distributed.group import Group
 from nnjit.graph import Layout
 from nnjit.nn.objective import Statistics
@@ -34,7 +34,7 @@ class Trainable(Exclusive):
 
     history: History | None = None
     stop_training = False
-    _group: Group | None = None  # that has trained it, so that all its ranks hold the same
+    _group: Group | None = None  # the group that has trained it, so that all ranks hold the same state
     _is_fitting = False
     _seed: int
     _epochs: int
@@ -73,7 +73,7 @@ class Trainer(ABC):
     subject: Trainable
     executor: Executor
     entry: str
-    feeds: Pool
+    feeds: ObjectPool
     validation_batch: int
     directions: dict[str, bool | None]
     validation_directions: dict[str, bool | None]
@@ -83,26 +83,26 @@ class Trainer(ABC):
 
     @abstractmethod
     def training_task(self) -> Task:
-        """As of now: a callback may have changed what it depends on."""
+        """The task of one training step, as of now: a callback may have changed what it depends on."""
 
     @abstractmethod
     def validation_task(self) -> Task: ...
 
     @abstractmethod
     def report(self, statistics: Statistics) -> dict[str, float]:
-        """The means over all the rows."""
+        """The logs of an epoch: the means over all its rows."""
 
     @abstractmethod
     def batch_losses(self, statistics: Statistics) -> np.ndarray: ...
 
     @abstractmethod
     def end_steps(self, batches: int) -> None:
-        """So many more batches have run: `batches_per_update`, a multiple of that, or what was left of an epoch."""
+        """Called after `batches` have run: `batches_per_update`, a multiple of that, or what was left of an epoch."""
 
     @property
     @abstractmethod
     def steps(self) -> int:
-        """Over all of the subject's training."""
+        """The number of steps in all of the subject's training."""
 
     @property
     @abstractmethod
@@ -118,4 +118,4 @@ class Trainer(ABC):
         """What must be alike on all ranks, apart from the data and the optimizers."""
 
     def begin(self) -> None:  # noqa: B027 (a trainer need not)
-        """Nothing more can be refused."""
+        """Called once all checks have passed, before the first epoch."""

@@ -64,7 +64,7 @@ def checked_gradients(network: Network, trainable: Sequence[str], given: Any) ->
 
 
 def traced_gradients(weights: Mapping[str, Value], trainable: Sequence[str], given: Any) -> dict[str, Value]:
-    """`nj.gradients(loss, model.weights)` also has entries for buffers and frozen weights, which are left out."""
+    """Check traced gradients, and leave out those that `nj.gradients` gives for buffers and frozen weights."""
     _check_names(given, list(weights), trainable)
     for name in trainable:
         if (shape := getattr(given[name], "shape", ())) != weights[name].shape:

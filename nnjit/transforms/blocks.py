@@ -76,7 +76,7 @@ def hoisted_order(graph: Graph) -> list[Node]:
 
 
 def outlive_loops(graph: Graph, last_use: Mapping[Value, Node]) -> dict[Value, Node]:
-    """What is made before a loop and last used inside it is needed again by the next iteration."""
+    """`last_use`, extended to a loop's end for each value from before the loop: its next iteration needs it again."""
     extended = dict(last_use)
     for first, last in loops(graph):
         for value, node in extended.items():

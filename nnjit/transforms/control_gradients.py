@@ -42,8 +42,8 @@ def distinct(value: Value) -> Value:
     return Transpose(tuple(range(value.ndim)))(value)
 
 
-def _sketch(trace: Trace, forward: Graph, parameters: Sequence[Value], outputs: Sequence[Value]) -> Closure:
-    """Views and variables are not saved as residuals, so the backward graph makes its own."""
+def _backward_closure(trace: Trace, forward: Graph, parameters: Sequence[Value], outputs: Sequence[Value]) -> Closure:
+    """The closure of a backward graph. Views and variables are not saved as residuals, so it makes its own."""
     free = {node for node in forward.nodes if node.op.is_view or not node.inputs} - {x.node for x in forward.inputs}
     return Closure(parameters, outputs, trace.effects, lambda node: node.trace is trace or node in free)
 
@@ -58,7 +58,7 @@ def _cond(op: Cond, node: Node, cotangents: ByPosition, wanted: Sequence[int], g
             found = gradients(
                 [branch_outputs[n] for n in own], list(own.values()), [graph.inputs[n - 1] for n in wanted]
             )
-        closures.append(_sketch(trace, graph, [], found))
+        closures.append(_backward_closure(trace, graph, [], found))
     graphs, captured = closed_together(*closures)
     backward = Node(Cond(*graphs), [node.inputs[0], *(outside.get(value, value) for value in captured)])
     return dict(zip(wanted, backward.outputs[1:], strict=False))
@@ -84,7 +84,7 @@ def _loop(op: Loop, node: Node, cotangents: ByPosition, wanted: Sequence[int], g
         positions = [*carried, *summed, *sliced]
         found = dict(zip(positions, gradients(ends, carries + rows, [body.inputs[n] for n in positions]), strict=True))
         found |= {n: total + found[n] for n, total in zip(summed, sums, strict=True)}
-    closure = _sketch(trace, body, [body.inputs[0], *carries, *sums, *rows], list(found.values()))
+    closure = _backward_closure(trace, body, [body.inputs[0], *carries, *sums, *rows], list(found.values()))
 
     histories = {value: node.outputs[n] for n, value in reversed(op.stacked.items())}
     histories |= {body.inputs[n]: node.inputs[n] for n in sequences}

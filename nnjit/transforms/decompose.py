@@ -43,7 +43,7 @@ def decomposition(node: Node, device: str | None = None) -> Graph:
 
 
 def _is_same_call(first: Node, second: Node) -> bool:
-    """Settings are compared as text, since `==` fails on those that are arrays."""
+    """Whether two nodes have equal ops and input specs. Settings are compared as text, since `==` fails on arrays."""
     ours, theirs = ([value.spec for value in node.inputs] for node in (first, second))
     return type(first.op) is type(second.op) and ours == theirs and repr(first.op) == repr(second.op)
 
@@ -81,5 +81,5 @@ def inline(graph: Graph, replacement: Callable[[Node], Graph | None]) -> Graph:
 
 
 def _in_own_memory(view: Value) -> Value:
-    """A copy, since the input that it views may be a loop's state, which is overwritten."""
+    """A copy of a view, since the input that it views may be a loop's state, which is overwritten."""
     return Map(IDENTITY, view.dtype)(view)

@@ -71,7 +71,7 @@ def _returned_type(op: HostCall, arguments: Sequence[np.ndarray]) -> types.Type:
 
 
 def _check_type(op: HostCall, position: int, kind: Any, target: np.ndarray) -> bool:
-    """All but the lengths, which are known only once it has run. Returns whether it is an array."""
+    """Check all but the lengths of a result's Numba type, and return whether it is an array."""
     is_array = isinstance(kind, types.Array)
     if not (is_array or isinstance(kind, types.Number | types.Boolean)):
         raise WrongResult(f"The type of {op.result_name(position)}", "an array or a number", kind)

@@ -30,7 +30,7 @@ Launch: TypeAlias = tuple[Any, ...]  # a kernel, then its arguments
 SMALLEST_SHARD = 6000  # nanoseconds; less gains nothing over the handover and the cache misses
 BYTES_PER_NANOSECOND = 16  # a rough rate for a kernel that streams through memory
 CACHED_BYTES = 128 * 1024  # how much output to write before returning to it
-MOST_ROWS = 2**20  # that a loop runs between two looks at Ctrl-C
+MOST_ROWS = 2**20  # table rows that a loop runs between two checks for Ctrl-C
 
 
 def streaming(*arrays: np.ndarray) -> float:
@@ -53,7 +53,7 @@ def _owners(nested: Any) -> Iterator[object]:
 
 
 def _is_table(owner: object) -> bool:
-    """Whether a kernel made it for this program. What a device allocates is bytes."""
+    """Whether it is a table that a kernel made for this program, and not device memory, which is plain bytes."""
     return isinstance(owner, np.ndarray) and owner.dtype != np.uint8
 
 
@@ -160,7 +160,7 @@ class CpuProgram(Program):
             word += 1
 
     def strip(self) -> None:
-        """The launches are many small views. Only the memory behind them has to stay."""
+        """Drop the recorded launches, which are many small views, and keep only the memory behind them alive."""
         self._kept_alive: dict[int, Any] = {id(each): each for each in _owners(self._stages)}
         self.nbytes += sum(each.nbytes for each in self._kept_alive.values() if _is_table(each))
         self._stages = []
@@ -179,7 +179,7 @@ class CpuProgram(Program):
             raise_failure(cursor[RAISED])
 
     def _run_in_chunks(self) -> None:
-        """Between chunks of iterations Python sees signals, and calls what a stop stands for."""
+        """Run in chunks of iterations. Between them Python handles signals and makes the recorded Python calls."""
         cursor, last = self._cursor, self._rows - 1
         cursor[ROW], cursor[BUDGET] = 0, MOST_ROWS
         while cursor[ROW] != last:

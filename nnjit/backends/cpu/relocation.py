@@ -21,7 +21,7 @@ class Relocation(NamedTuple):
 
 
 def record_relocations(table: np.ndarray, start: int, arguments: tuple[Any, ...]) -> Iterator[Relocation]:
-    """Those of the record that `bind` makes of `arguments`, if it lies in `table` from the word `start`."""
+    """The relocations of the record that `bind` makes of `arguments`, if it lies in `table` from the word `start`."""
     for argument in _leaves(arguments):
         if isinstance(argument, np.ndarray):
             yield Relocation(table, start + DATA_WORD, argument)

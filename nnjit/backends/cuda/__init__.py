@@ -73,7 +73,7 @@ def _open(index: int, driver: Driver) -> CudaDevice:
 
 
 def _started_driver() -> Driver:
-    """It goes through ctypes, since NVIDIA's bindings may be missing or broken."""
+    """Initialise the driver through ctypes, since NVIDIA's bindings may be missing or broken."""
     if _is_simulated():
         return Driver(gpus=1, major=13)
     try:
@@ -101,7 +101,7 @@ def _is_simulated() -> bool:
 
 
 def _reset_lock() -> None:
-    """Another thread may have held the lock at the fork."""
+    """Replace the lock in a forked child: another thread may have held it at the fork."""
     global _opening
     _opening = threading.Lock()
 

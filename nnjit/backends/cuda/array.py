@@ -26,7 +26,7 @@ class Memory:
 
 @dataclass(eq=False)
 class IndirectMemory(Memory):
-    """It stands for whatever memory `pointer` names when a kernel runs, so a recorded program can be given new data.
+    """A stand-in for whatever memory `pointer` names when a kernel runs, so a recorded program can get new data.
 
     Its own address is 0. Only a kernel that follows the pointer can read it.
     """

@@ -22,7 +22,7 @@ def record(
 
 
 def call(device: CudaDevice, op: HostCall, arguments: Sequence[DeviceArray], targets: Sequence[DeviceArray]) -> None:
-    """The function may work on any stream, so the arguments are ready before it starts."""
+    """Call a Python function on GPU arrays. It may use any stream, so the device is synchronised first."""
     device.synchronize()
     returned = op.untraced(arguments)
     for position, (result, target) in enumerate(zip(op.listed(returned), targets, strict=True)):

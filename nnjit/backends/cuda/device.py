@@ -16,7 +16,7 @@ from nnjit.backends.device import Device, Settings, Work
 from nnjit.errors import DataError, DeviceError, ShapeError
 
 # From data sheets. No card has timed these kernels yet.
-LAUNCH_SECONDS = 3e-6  # of a kernel with little to do, within a graph
+LAUNCH_SECONDS = 3e-6  # the time of a kernel with little to do, within a graph
 MULTIPROCESSOR_FLOPS = 100e9  # half the float32 peak of a T4's, and a fifth of an H100's
 MULTIPROCESSOR_BYTES_PER_SECOND = 6e9  # most of a T4's share of its memory's bandwidth
 FLOAT64_SLOWDOWN, DATA_CENTRE_FLOAT64_SLOWDOWN = 32, 8  # the A100, H100 and B200 have many float64 units
@@ -90,7 +90,7 @@ class CudaDevice(Device):
         return DeviceArray(memory, 0, (nbytes,), (1,), np.dtype(np.uint8))
 
     def redirect(self, indirect: DeviceArray, array: DeviceArray) -> None:
-        """`array` is C-contiguous. The caller keeps it alive for as long as kernels read it."""
+        """Point `indirect` at a C-contiguous `array`, which the caller keeps alive for as long as kernels read it."""
         assert isinstance(indirect.owner, IndirectMemory)
         self.check_resident(array)
         self.write(indirect.owner.pointer, np.array([array.address, array.size]))

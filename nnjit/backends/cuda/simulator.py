@@ -26,7 +26,7 @@ class HostMemory(Memory):
 
 
 class SimulatedContext(Context):
-    """It passes for the oldest card that nnjit supports, with a single multiprocessor."""
+    """The simulator as a context. It reports the oldest card that nnjit supports, with a single multiprocessor."""
 
     index = 0
     product_name = "Numba's CUDA simulator"

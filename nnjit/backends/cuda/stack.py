@@ -53,7 +53,7 @@ def installed(packages: tuple[str, ...] = PACKAGES) -> dict[str, str]:
 
 
 def listed(*packages: str) -> str:
-    """Those that are installed, with their versions."""
+    """The names and versions of those of `packages` that are installed, as text."""
     return ", ".join(f"{name} {version}" for name, version in installed(packages).items()) or "the system's toolkit"
 
 
@@ -72,7 +72,7 @@ def how_to_install(driver_major: int) -> str:
 
 
 class Proof:
-    """Each method raises a `DeviceError` that names the packages at fault, and says how to repair them."""
+    """Checks that the CUDA packages work. A failure is a `DeviceError` that names those at fault, and the repair."""
 
     def __init__(self, driver_major: int) -> None:
         self.driver_major = driver_major  # the newest release of CUDA that the driver runs
@@ -144,5 +144,5 @@ class Proof:
 
 
 def _exponentiate(x: Any) -> None:
-    """It needs libdevice, as most kernels do."""
+    """The trial kernel. It needs libdevice, as most kernels do."""
     x[0] = math.exp(x[0])

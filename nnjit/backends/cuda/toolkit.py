@@ -36,7 +36,7 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 
 
 def _let_simulator_ignore_tuning() -> None:
-    """The simulator's `jit` rejects options such as `launch_bounds`, so kernel files would not import."""
+    """Make the simulator's `jit` ignore options such as `launch_bounds`, or kernel files would not import."""
     strict_jit = cuda.jit
     known = inspect.signature(strict_jit).parameters
 

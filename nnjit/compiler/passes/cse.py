@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from nnjit.graph import Constant, Graph, Node, Value
 from nnjit.graph.graph import remade
 
-SMALL_BYTES = 256  # of a constant that is compared by its contents
+SMALL_BYTES = 256  # the largest constant that is compared by its contents
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:

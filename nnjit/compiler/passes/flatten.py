@@ -33,7 +33,7 @@ from nnjit.transforms.blocks import overwritten, owner
 
 
 def flatten(graph: Graph, device_for: Callable[[Node], str], notes: dict[str, None]) -> Graph:
-    """Each foreign function becomes the link for its device, and `notes` says which that is."""
+    """Turn branches and loops into jumps, and each foreign function into its device's link, as `notes` records."""
     if not any(isinstance(node.op, Control) for node in graph.nodes):
         return graph
     flattener = Flattener(device_for, notes)
@@ -63,7 +63,7 @@ class Flattener:
         return None
 
     def needed(self, roots: list[Node]) -> set[Node]:
-        """A write is needed only if its slot is, and a block only for a write or an effect inside it."""
+        """The nodes to keep: a write only if its slot is kept, and a block only for a write or an effect inside it."""
         found, pending = set(roots), list(roots)
         while pending:
             node = pending.pop()

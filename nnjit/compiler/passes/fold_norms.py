@@ -22,7 +22,10 @@ def independent_of_inputs(graph: Graph) -> set[Value]:
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
-    """The new weights are nodes over the old ones. The pass pays where those are computed once for many runs."""
+    """Fold each inference batch norm into the layer before it.
+
+    The new weights are nodes over the old ones, so the pass pays where those are computed once for many runs.
+    """
     settled, outputs = independent_of_inputs(graph), set(graph.outputs)
 
     def layer_before(x: Value) -> Node | None:

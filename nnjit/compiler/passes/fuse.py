@@ -10,7 +10,10 @@ from nnjit.scalar import Formula
 
 
 def fuse_epilogues(graph: Graph, settings: Settings) -> Graph:
-    """The fused node runs where the element-wise one did, and counts as part of the producer's layer."""
+    """Fuse each element-wise op into the kernel that produces its operand, where that kernel allows it.
+
+    The fused node runs where the element-wise one did, and counts as part of the producer's layer.
+    """
     outputs = set(graph.outputs)
     latest_effect = -1
 

@@ -80,7 +80,7 @@ def _is_view(value: Value) -> bool:
 
 
 def _memory(value: Value) -> Value | Ref:
-    """All the nodes of one `Ref` read the same array."""
+    """What identifies a value's memory. All the nodes of one `Ref` read the same array."""
     return value.node.op if isinstance(value.node.op, Ref) else value
 
 

@@ -125,5 +125,5 @@ def _reshaped(x: Value, y: Value, layout: Layout) -> Layouts:
 
 
 def _long_axes(value: Value, layout: Layout) -> list[int]:
-    """Layouts that agree on these are the same bytes."""
+    """The layout without its axes of length 1. Layouts that agree on the rest are the same bytes."""
     return [axis for axis in layout if value.shape[axis] != 1]

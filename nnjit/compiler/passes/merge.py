@@ -20,7 +20,7 @@ MOST_OPERANDS = 8
 
 
 def merge_elementwise(graph: Graph, everywhere: bool = False) -> Graph:
-    """Within loops, or `everywhere`. The merged node runs where the later one did."""
+    """Merge chains of element-wise ops within loops, or `everywhere`. The merged node runs where the later one did."""
     spans = [range(first.serial, last.serial) for first, last in loops(graph)]
     if not (spans or everywhere):
         return graph

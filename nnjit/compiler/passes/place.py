@@ -71,7 +71,7 @@ class Placer:
         return inline(flatten(graph, device_for, self.notes).rewrite(place), decomposed)
 
     def has_choice(self, graph: Graph) -> bool:
-        """Whether some of the graph is left to "auto", and there is a GPU for it. The simulator is no rival."""
+        """Whether some of the graph is left to "auto", and there is a GPU for it. The simulator does not count."""
         is_asked = self.default == "auto" or any(node.scope.device == "auto" for node in graph.all_nodes())
         return is_asked and self._gpu is not None and not self._gpu.simulated
 
@@ -93,7 +93,7 @@ class Placer:
 
     @property
     def _gpu(self) -> Any:
-        """None in a forked process, which cannot even ask about a GPU that its parent opened."""
+        """The GPU that "auto" may use, or None. A forked process cannot even ask about one that its parent opened."""
         gpu, process = self._opened
         return gpu if process == os.getpid() else None
 

@@ -94,7 +94,7 @@ def _(builder: Builder, op: index.Take, table: Tensor, indices: Tensor) -> Tenso
 
 
 def _drawn(builder: Builder, op: random.Draw, x: Tensor, seed: Tensor, counter: Tensor, bits: int) -> Tensor:
-    """The very integers that nnjit draws. ONNX's own random operators would give others."""
+    """The same random integers that nnjit draws. ONNX's own random operators would give others."""
     key = builder.constant(0, np.uint64)
     for part in seed, counter, builder.constant(op.stream, np.uint64):
         key = random.random_bits(key, part.astype(np.uint64))

@@ -61,7 +61,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __init__(self, builder: Builder, name: str, dtype: DTypeLike, array: np.ndarray | None = None) -> None:
         self.builder, self.dtype = builder, np.dtype(dtype)
-        self.name = name  # a wish: the file adds a suffix if it is taken
+        self.name = name  # preferred: the file adds a suffix if it is taken
         self.array = array  # of a weight or a constant
         self.source = self  # what it is a reshape of
 
@@ -79,7 +79,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self if self.dtype == dtype else self.builder.add("Cast", self, dtype=dtype, to=np.dtype(dtype))
 
     def with_shape(self, shape: Shape) -> Tensor:
-        """Note the shape that it has."""
+        """Record the tensor's shape, and return it."""
         self.shape = shape
         return self
 
@@ -108,8 +108,6 @@ def where(test: Tensor, if_true: Tensor | float, if_false: Tensor | float) -> Te
 
 @dataclass(frozen=True, eq=False)
 class OnnxNode:
-    """An ONNX node."""
-
     op_type: str
     name: str
     inputs: Sequence[Tensor]
@@ -150,7 +148,7 @@ class Builder:
         self._steps: list[OnnxNode] = []
 
     def add(self, op_type: str, *operands: Any, dtype: DTypeLike | None = None, **attributes: Any) -> Tensor:
-        """A step with one output. That, and any numbers among the operands, take the first tensor's dtype."""
+        """Add a node with one output. The output, and any numbers among the operands, take the first tensor's dtype."""
         first = next(operand for operand in operands if isinstance(operand, Tensor))
         inputs = [self.operand(operand, first.dtype) for operand in operands]
         [output] = self.add_step(op_type, inputs, [first.dtype if dtype is None else dtype], **attributes)

@@ -85,7 +85,7 @@ def _outline(body: Body) -> tuple[onnx.ModelProto, list[np.ndarray]]:
 
 
 class Names(dict[Tensor | OnnxNode, str]):
-    """The name that each asks for, with a suffix if that is taken. Those in `first` ask before all others."""
+    """A unique name for each tensor and node: its own, with a suffix if that is taken. `first` have priority."""
 
     def __init__(self, first: Iterable[Tensor]) -> None:
         self._taken: set[tuple[type, str]] = set()

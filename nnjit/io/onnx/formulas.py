@@ -36,7 +36,7 @@ IDIOMS = [
     Idiom(ops.clipped_relu, 1, lambda builder, x, ceiling: builder.add("Clip", x, 0, ceiling)),
     Idiom(ops.clip, 2, lambda builder, x, low, high: builder.add("Clip", x, low, high)),
 ]
-MOST_CONSTANTS = 3  # that any of these has
+MOST_CONSTANTS = 3  # the most that any idiom has
 
 
 @rule(Map)
@@ -53,7 +53,7 @@ def _(builder: Builder, op: Map, *operands: Tensor) -> Tensor:
 
 
 def _recognised(formula: Formula) -> tuple[Idiom, tuple[float, ...]] | None:
-    """An option shows as a constant, unless it is a factor of 1."""
+    """The known activation that `formula` is, and its options. Each shows as a constant, unless it is a factor of 1."""
     constants = [term.value for term in formula.terms if term.kind == "constant"]
     if formula.arity != 1 or len(constants) > MOST_CONSTANTS or not all(map(math.isfinite, constants)):
         return None
@@ -84,7 +84,7 @@ def _term_by_term(builder: Builder, op: Map, operands: tuple[Tensor, ...]) -> Te
 
 
 def _mask_behind(term: Expression, operands: tuple[Tensor, ...]) -> Tensor | None:
-    """A formula takes a boolean operand as a number, and compares that with zero to get it back."""
+    """The boolean operand behind `term`, if any: a formula takes one as a number, and tests it against zero."""
     if term.kind != "not_equal" or term.operands[0].kind != "input" or term.operands[1] is not ZERO:
         return None
     operand = operands[term.operands[0].value]

@@ -37,7 +37,7 @@ def _(
 
 
 def _slid(op_type: str, window: Window, x: Tensor, *weights: Tensor, fill: float = 0, **attributes: Any) -> Tensor:
-    """nnjit holds sequences as images of one row. ONNX has operators for them as they are."""
+    """A convolution or a pool. Sequences, which nnjit holds as images of one row, get ONNX's 1-D form."""
     is_sequence = window.padded[0] == 1 and x.source.shape == (*x.shape[:2], x.shape[3])
     first = int(is_sequence)
     inputs = [t.reshape((*t.shape[:2], *t.shape[2 + first :])) if len(t.shape) == 4 else t for t in (x, *weights)]

@@ -40,7 +40,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 def _atan(x: Tensor) -> Tensor:
-    """ONNX Runtime has it only in float32. What that misses by is so small that it equals its tangent."""
+    """atan. ONNX Runtime has only float32, whose error is so small that it equals its tangent and can be added."""
     rough = np.arctan(x.astype(np.float32)).astype(x.dtype)
     if x.dtype == np.float32:
         return rough
@@ -49,7 +49,7 @@ def _atan(x: Tensor) -> Tensor:
 
 
 def _erf(x: Tensor) -> Tensor:
-    """ONNX Runtime has it only in float32."""
+    """erf, which ONNX Runtime has only in float32."""
     if x.dtype == np.float32:
         return x.builder.add("Erf", x)
     taylor = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(ERF_TERMS)]

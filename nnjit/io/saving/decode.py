@@ -126,7 +126,7 @@ class Decoder:
         return instance.successor() if isinstance(instance, BatchMultiple) else instance
 
     def _size(self, terms: list[list[Any]]) -> Length:
-        """It is rebuilt by arithmetic, which gives the canonical form and refuses one that grows too large."""
+        """Decode a symbolic size by arithmetic, which gives the canonical form and refuses one that grows too large."""
         limits.require_within(MOST_ATOMS, sum(max(len(term) - 1, 1) for term in terms) - 1, "symbols in a size")
         return sum(math.prod(map(self._atom, atoms), start=_checked(factor, int)) for factor, *atoms in terms)
 
@@ -152,7 +152,7 @@ class Decoder:
         return Formula(str(data["name"]), arity, tuple(terms[position].expression for position in data["results"]))
 
     def _graph(self, data: dict[str, Any]) -> Graph:
-        """Each node's shape rule runs again, as it did when the net was traced."""
+        """Decode a graph. Each node's shape rule runs again, as it did when the net was traced."""
         values: list[Value] = []
         for node in data["nodes"]:
             device = _device(node["device"])

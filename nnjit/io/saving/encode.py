@@ -23,7 +23,7 @@ class Encoder:
         self.functions: dict[str, Any] = {}
 
     def __call__(self, thing: Any) -> Any:
-        """Numbers, text and lists stand as they are. Anything else is an object with a "type"."""
+        """Encode `thing`. Numbers, text and lists stay as they are; anything else is an object with a "type"."""
         match thing:
             case np.generic():
                 return self(thing.item())
@@ -104,7 +104,7 @@ class Encoder:
 
 
 class Describer(Encoder):
-    """For comparing, not for saving: a user's function stands for its name alone, and two may share one."""
+    """An encoder for comparing, not saving: a user's function is only its name, which two may share."""
 
     def _set_aside(self, thing: Any) -> str:
         return function_name(thing)

@@ -19,7 +19,7 @@ from nnjit.support.files import write_atomically
 from nnjit.support.interruptions import delays_fork
 
 FORMAT = 2
-FORMATS = range(1, FORMAT + 1)  # that can be read
+FORMATS = range(1, FORMAT + 1)  # those that `load` can read
 LENGTH_BYTES = 8  # a file starts with the length of its header
 PARSED_BYTES = 32  # the most that a byte of JSON becomes
 

@@ -1,4 +1,4 @@
-"""What a file may declare. They are checked before anything is built from it, and before one is written."""
+"""Limits on what a file may declare, checked before anything is built from it and before one is written."""
 
 import json
 import math

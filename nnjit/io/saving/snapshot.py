@@ -79,7 +79,7 @@ def unpack(description: str, arrays: Mapping[str, np.ndarray], functions: Mappin
 
 @contextmanager
 def blamed_on(source: str, content: str = "a valid model") -> Iterator[None]:
-    """Whatever goes wrong in making sense of a description is the fault of its source."""
+    """Report any error in decoding a description as a fault of `source`."""
     try:
         yield
     except DeviceError as error:

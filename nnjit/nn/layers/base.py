@@ -46,7 +46,7 @@ class Layer(Module):
 
     @classmethod
     def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """The right call, if this one is how PyTorch's layer would be made."""
+        """The correct call to suggest, if these arguments are those of PyTorch's layer."""
         names = [option.name for option in dataclasses.fields(cls) if option.name != "device"]
         in_pytorch = [cls._width_in_pytorch, *names] if cls._width_in_pytorch else names
         options = dict(zip(in_pytorch, args, strict=False)) | kwargs

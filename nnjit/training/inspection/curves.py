@@ -17,7 +17,7 @@ MOST_POINTS, MOST_MARKERS = 300, 40
 
 
 def curves(history: History, *, managed: bool = True, names: Sequence[str] = ()) -> Any:
-    """`names` has those that the history will have, if it may not have them yet."""
+    """A figure of the learning curves. `names` are those that the history will have, if it may not have them yet."""
     names = [name for name in names or history if not name.startswith("val_")] or ["loss"]
     figure, panels = new_figure(len(names), width=4.2, height=3, managed=managed)
     epochs = [epoch + 1 for epoch in history.epochs]

@@ -85,7 +85,7 @@ def _waits(nodes: Sequence[Node]) -> list[Callable[[], None]]:
 
 
 def _median_seconds(pieces: Sequence[Sequence[Callable[[], None]]]) -> tuple[list[float], int]:
-    """The pieces run in order, so that each finds the caches as it would in a real step."""
+    """Each piece's median time, and the number of runs. They run in order, so the caches are as in a real step."""
     clock, deadline, steps = time.perf_counter, time.perf_counter() + SECONDS, list[list[float]]()
     while len(steps) < FEWEST_STEPS or (clock() < deadline and len(steps) < MOST_STEPS):
         steps.append([clock()])

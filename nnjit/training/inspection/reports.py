@@ -68,7 +68,7 @@ def overview(title: str, state: State, epochs: int) -> str:
 
 
 def _name_of(part: Loss | Optimizer) -> str:
-    """A user's own goes by the name of its function."""
+    """The name of a loss or an optimizer. A user's own goes by that of its function."""
     return getattr(getattr(part, "formula", None) or getattr(part, "rule", part), "name", type(part).__name__)
 
 
@@ -105,7 +105,10 @@ def explain(runtime: Runtime, batch_size: int, sizes: Sizes) -> Report:
 def explain_graph(
     engine: Engine, graph: Graph, what: str, forward: Graph | None = None, trains: bool = False
 ) -> Report:
-    """The estimate for "auto" is of a model's `forward` pass and whether it `trains`, or else of the graph itself."""
+    """The report of `explain`: a graph's kernels, transfers and memory.
+
+    The estimate for "auto" is of a model's `forward` pass and whether it `trains`, or else of the graph itself.
+    """
     if not isinstance(engine, NativeEngine):
         return Report("The device is 'reference': every op runs its NumPy definition in float64, with no kernels.")
     estimate = _estimate(engine.placer, forward or graph, trains)
@@ -157,7 +160,7 @@ def explain_graph(
 
 
 def _estimate(placer: Placer, graph: Graph, trains: bool) -> list[Table | str]:
-    """Nothing, unless "auto" had a choice."""
+    """The report's section on what "auto" estimated. Empty unless it had a choice."""
     if not (placer.has_choice(graph) and (estimate := placer.estimate(graph, trains)).layers):
         return []
     devices, chosen = (estimate.cpu, estimate.gpu), placer.kept or placer.choose(graph)

@@ -49,7 +49,7 @@ def _are_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 class _RankDescriber(Describer):
-    """A user's loss or metric stands for its name alone too."""
+    """A describer for which a user's loss or metric is also only its name."""
 
     def _object(self, thing: Any) -> Any:
         return thing.name if isinstance(thing, losses.OfArrays) else super()._object(thing)
@@ -59,7 +59,7 @@ class _RankDescriber(Describer):
 
 
 def of_model(state: State) -> Facts:
-    """All but its devices and threads, and what is taken from rank 0."""
+    """The facts of a model that ranks must share: all but its devices and threads, and what rank 0 sends."""
     network, describe = state.network, _RankDescriber()
     return {
         "the net's inputs": [value.spec for value in network.graph.inputs],
@@ -73,7 +73,7 @@ def of_model(state: State) -> Facts:
 
 
 def of_settings(updaters: Sequence[Updater]) -> Facts:
-    """What a callback may change between two steps."""
+    """The optimizers' settings and frozen weights, which a callback may change between two steps."""
     facts: Facts = {}
     for number, updater in enumerate(updaters):
         optimizer = "the optimizer" if len(updaters) == 1 else f"optimizer {number}"
@@ -84,7 +84,7 @@ def of_settings(updaters: Sequence[Updater]) -> Facts:
 
 
 def of_data(examples: Examples[Column]) -> Facts:
-    """Of the values there is a sample, which is enough to show another order, split or scaling."""
+    """The data's shapes, and a sample of its values that is enough to show another order, split or scaling."""
     rows = _evenly(examples.rows, SAMPLED_ROWS)
     facts: Facts = {}
     for column in examples.flat:

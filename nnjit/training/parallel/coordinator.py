@@ -31,7 +31,7 @@ class Outline(NamedTuple):
 
 @contextmanager
 def coordinating(group: Group, subject: Trainable) -> Iterator[Coordinator]:
-    """However the block ends, it does so on every rank, and leaves them with one state."""
+    """A coordinator for one `fit`. However the block ends, it does so on every rank, and leaves them with one state."""
     with ctrl_c_delayed() as deliver_ctrl_c:
         coordinator = Coordinator(group, subject, deliver_ctrl_c)
         try:
@@ -52,13 +52,13 @@ class Coordinator:
         self._described: tuple[list[object], Facts] = [], {}  # the updaters' settings as last seen, and their facts
 
     def start(self, trainer: Trainer, seed: int) -> int:
-        """Gives rank 0's seed. Gradients will travel as its weights lie, so between like devices nothing is copied."""
+        """Adopt rank 0's gradient layouts, so that nothing is copied between like devices, and return its seed."""
         self.trainer = trainer
         seed, trainer.layouts = self.gather("the start of `fit`", (seed, trainer.layouts))[0]
         return seed
 
     def gather(self, meeting: str, content: Any = None) -> list[Any]:
-        """Ctrl-C is taken only here, where the other ranks can be told."""
+        """Every rank's `content`. Ctrl-C is delivered only here, where the other ranks can be told."""
         self._deliver_ctrl_c()
         return self.group._gather(meeting, content)
 
@@ -66,13 +66,13 @@ class Coordinator:
         consistency.require_alike(self.gather(meeting, facts))
 
     def begin(self) -> None:
-        """Call it once nothing more can be refused on this rank."""
+        """Wait for all ranks, and take rank 0's state. Call it once this rank's checks have all passed."""
         self.gather("the first epoch")
         self.has_begun, self.subject._group = True, self.group
         self.follow_rank_zero()
 
     def stops(self) -> bool:
-        """What one rank asks for, all do."""
+        """Whether any rank has asked to stop training."""
         stops = any(self.gather("a chance to stop", self.subject.stop_training))
         self.subject.stop_training |= stops
         return stops
@@ -84,7 +84,7 @@ class Coordinator:
 
     @contextmanager
     def agreeing(self, steps: int, batch: Facts | None = None) -> Iterator[int]:
-        """For running a plan that is ready. Each rank's clock suggests its own `steps`, and this gives the least."""
+        """A context for running a ready plan. Each rank's clock suggests its own `steps`, and this yields the least."""
         own = steps, self._changeable() | (batch or {})
         offers, facts = zip(*self.gather("a training step", own), strict=True)
         consistency.require_alike(facts)
@@ -101,7 +101,7 @@ class Coordinator:
         return self._described[1] | {"the number of updates so far": counts[0] if len(counts) == 1 else counts}
 
     def pooled(self, own: Chunk) -> Iterator[Statistics]:
-        """The results of a chunk on all ranks, as far as its steps were made. If one was not, it then raises."""
+        """The statistics of a chunk on all ranks, for the steps that were made. If one diverged, it then raises."""
         chunks: list[Chunk] = self.gather("the end of a training step", own)
         _, made, divergence = min(chunks, key=lambda chunk: chunk.steps)
         if made:
@@ -113,7 +113,7 @@ class Coordinator:
     # State
 
     def follow_rank_zero(self) -> None:
-        """Take its weights, statistics, optimizer state and counters.
+        """Take rank 0's weights, statistics, optimizer state and counters.
 
         All ranks get the same gradients, but devices and thread counts round an update differently.
         """
@@ -137,9 +137,9 @@ def _interleaved(by_rank: list[Statistics], shard: Shard, steps: int) -> Statist
     """The first `steps` of a chunk, with a batch for each shard, in the order of the rows."""
     if shard.is_whole:
         by_rank = by_rank[:1]
-    ranks, turns, logs = range(len(by_rank)), len(by_rank[0][SIZES]), {}
+    ranks, logged, logs = range(len(by_rank)), len(by_rank[0][SIZES]), {}
     for key, log in by_rank[0].items():
-        by_turn = np.concatenate([own[key].reshape(turns, -1, *log.shape[1:]) for own in by_rank], axis=1)
-        logs[key] = by_turn[:steps].reshape(-1, *log.shape[1:])
+        by_step = np.concatenate([own[key].reshape(logged, -1, *log.shape[1:]) for own in by_rank], axis=1)
+        logs[key] = by_step[:steps].reshape(-1, *log.shape[1:])
     sizes, is_first = [len(shard.rows_of(rank)) for rank in ranks], [rank == 0 for rank in ranks]
     return logs | {SIZES: np.tile(sizes, steps), BEGINS_STEP: np.tile(is_first, steps)}

@@ -50,7 +50,7 @@ class SharedRows:
 
 @dataclass
 class SharedBatches:
-    """Every rank goes through all the batches."""
+    """An iterable of batches on a group. Every rank reads all of them."""
 
     batches: Batches
     coordinator: Coordinator
@@ -84,7 +84,7 @@ class SharedBatches:
             pass
 
     def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
-        """The ranks take whole batches in turn."""
+        """Evaluate on the group: the ranks take whole batches round-robin."""
         group, own, facts = self.coordinator.group, {}, Facts()
         for number, examples in enumerate(self.batches.checked()):
             facts |= consistency.of_data(examples) if number == 0 else {}

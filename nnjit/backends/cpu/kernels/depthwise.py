@@ -54,22 +54,22 @@ def slide_back(cotangent: np.ndarray, weight: np.ndarray, sums: np.ndarray, offs
                 count, offset = channels - channel, taps[tap] + channel
                 factor = load(weight, tap * channels + channel, count)
                 for window in range(len(corners)):
-                    at, share = corners[window] + offset, load(source, window * channels + channel, count)
-                    store(target, at, count, load(target, at, count) + share * factor)
+                    at, dy = corners[window] + offset, load(source, window * channels + channel, count)
+                    store(target, at, count, load(target, at, count) + dy * factor)
 
 
 @njit
 def correlate(cotangent: np.ndarray, x: np.ndarray, sums: np.ndarray, offsets: Offsets) -> None:
     (corners, taps), channels = offsets, sums.shape[1]
     for image in range(len(x)):
-        shares, source = cotangent[image], x[image]
+        incoming, source = cotangent[image], x[image]
         for start in range(0, len(corners), WINDOW_BLOCK):
             for tap in range(len(taps)):
                 for channel in range(0, channels, lanes_of(x)):
                     count, offset, total = channels - channel, taps[tap] + channel, filled(x, 0)
                     for window in range(start, min(start + WINDOW_BLOCK, len(corners))):
-                        share = load(shares, window * channels + channel, count)
-                        total = total + share * load(source, corners[window] + offset, count)
+                        dy = load(incoming, window * channels + channel, count)
+                        total = total + dy * load(source, corners[window] + offset, count)
                     store(sums, tap * channels + channel, count, total + load(sums, tap * channels + channel, count))
 
 

@@ -11,7 +11,7 @@ from nnjit.ops.feed import Record, TakeBatch
 
 @njit
 def take_rows(data: np.ndarray, batches: np.ndarray, step: np.ndarray, first: int, batch: np.ndarray) -> None:
-    """Shuffled rows are in no cache, so those of the next step are sent for now."""
+    """Copy this step's rows into `batch`, and prefetch the next step's: shuffled rows are in no cache."""
     rows, next_rows = batches[step[0], first:], batches[min(step[0] + 1, len(batches) - 1), first:]
     for row in range(len(batch)):
         prefetch(data, next_rows[row] * data.shape[1])

@@ -14,7 +14,7 @@ Range = tuple[int, int]
 
 @njit
 def gather(table: np.ndarray, indices: np.ndarray, wrap: int, part: Range, taken: np.ndarray, fill: np.ndarray) -> None:
-    """`wrap` is what to add to a negative index."""
+    """Copy the table's rows at `indices` into `taken`. `wrap` is added to a negative index."""
     for outer in range(len(taken)):
         for place in range(*part):
             row, target = indices[place] + wrap * (indices[place] < 0), taken[outer, place]

@@ -34,13 +34,13 @@ def _weighted_moments(cotangent: np.ndarray, weight: np.ndarray, row: np.ndarray
 def _center(row: np.ndarray, eps: float, distances: np.ndarray) -> tuple:
     """Write row - mean to `distances`. Returns their own mean, which rounding left in them, and 1 / std."""
     number = row.dtype.type
-    share = number(1 / len(row))
-    center = _moments(row)[0] * share
+    inverse_width = number(1 / len(row))
+    center = _moments(row)[0] * inverse_width
     for i in range(len(row)):
         distances[i] = row[i] - center
     first, second = _moments(distances)
-    offset = first * share
-    variance = second * share - offset * offset
+    offset = first * inverse_width
+    variance = second * inverse_width - offset * offset
     return offset, number(1) / np.sqrt(select(variance < 0, number(0), variance) + number(eps))
 
 
@@ -55,16 +55,16 @@ def layer_norm_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps:
 
 @njit
 def layer_norm_backward(cotangent: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, dx: np.ndarray) -> None:
-    share = x.dtype.type(1 / x.shape[1])
+    inverse_width = x.dtype.type(1 / x.shape[1])
     for row in range(len(x)):
-        shares, results = cotangent[row], dx[row]
+        dy, results = cotangent[row], dx[row]
         offset, scale = _center(x[row], eps, results)
         for i in range(len(results)):
             results[i] = (results[i] - offset) * scale
-        level, slope = _weighted_moments(shares, weight, results)
-        level, slope = level * share, slope * share
+        level, slope = _weighted_moments(dy, weight, results)
+        level, slope = level * inverse_width, slope * inverse_width
         for i in range(len(results)):
-            results[i] = (shares[i] * weight[i] - level - results[i] * slope) * scale
+            results[i] = (dy[i] * weight[i] - level - results[i] * slope) * scale
 
 
 @kernel(LayerNorm, "cpu", fuses=any_formula)

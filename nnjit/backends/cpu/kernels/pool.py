@@ -32,7 +32,7 @@ class Cells(NamedTuple):
         return cls(covered[covered >= 0], (covered >= 0).sum(axis=1).cumsum())
 
     def inverted(self, cells: int, channels: int) -> "Cells":
-        """The other way round: for each of an image's cells, the windows that cover it."""
+        """For each of an image's cells, the windows that cover it."""
         covered, ends = self.offsets // channels, self.ends
         windows = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))[np.argsort(covered, kind="stable")]
         counts = np.bincount(covered, minlength=cells)
@@ -86,17 +86,17 @@ def unpool_images(
     """Find each window's winner again, which is cheaper than having stored it."""
     zero, one = filled(x, 0), filled(x, 1)
     for image in range(len(x)):
-        shares, source, target, start = cotangent[image], x[image], gradient[image], 0
+        incoming, source, target, start = cotangent[image], x[image], gradient[image], 0
         for window in range(len(cells.ends)):
             at, taps, start = cells.offsets[np.uint64(start) :], cells.ends[window] - start, cells.ends[window]
             for channel in range(0, channels, lanes_of(x)):
                 count = channels - channel
-                share = load_ahead(shares, window * channels + channel, count)
+                dy = load_ahead(incoming, window * channels + channel, count)
                 if taps == 4 and not overlapping:
                     a, b, c, d = _four_cells(source, at, channel, count)
                     b_wins, d_wins = _beats(b, a), _beats(d, c)
                     lower_wins = _beats(select(d_wins, d, c), select(b_wins, b, a))
-                    upper, lower = select(lower_wins, zero, share), select(lower_wins, share, zero)
+                    upper, lower = select(lower_wins, zero, dy), select(lower_wins, dy, zero)
                     store_ahead(target, at[0] + channel, count, select(b_wins, zero, upper))
                     store_ahead(target, at[1] + channel, count, select(b_wins, upper, zero))
                     store_ahead(target, at[2] + channel, count, select(d_wins, zero, lower))
@@ -109,7 +109,7 @@ def unpool_images(
                     best, winner, place = select(wins, cell, best), select(wins, place, winner), place + one
                 place = zero
                 for tap in range(taps):
-                    won, place = select(place == winner, share, zero), place + one
+                    won, place = select(place == winner, dy, zero), place + one
                     earlier = load(target, at[tap] + channel, count) if overlapping else zero
                     store(target, at[tap] + channel, count, won + earlier)
 

@@ -49,9 +49,9 @@ def layer_norm_backward(team: Team, cotangent: Array, x: Array, weight: Array, d
     center, offset, scale = statistics(team, x, row, columns, eps, exchange)
     level = slope = x.dtype.type(0)
     for column in columns:
-        share = cotangent[row, column] * weight[0, column]
-        level += share
-        slope += share * ((x[row, column] - center - offset) * scale)
+        weighted = cotangent[row, column] * weight[0, column]
+        level += weighted
+        slope += weighted * ((x[row, column] - center - offset) * scale)
     level = team_sum(team, level, exchange) / x.dtype.type(x.shape[1])
     slope = team_sum(team, slope, exchange) / x.dtype.type(x.shape[1])
     for column in columns:

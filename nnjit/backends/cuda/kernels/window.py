@@ -16,7 +16,7 @@ class Slide(NamedTuple):
 
 
 def slides(window: Window) -> tuple[Slide, ...]:
-    """Down the image, and across it."""
+    """The window along the height, and along the width."""
     return tuple(map(Slide, window.size, window.stride, window.dilation, window.before))
 
 
@@ -28,7 +28,7 @@ def cell_under(slide: Slide, position: int, tap: int) -> int:
 
 @device_function
 def position_over(slide: Slide, cell: int, tap: int) -> int:
-    """The reverse: the position at which a tap falls on `cell`, or -1 if there is none."""
+    """The position of the window at which a tap falls on `cell`, or -1 if there is none."""
     distance = cell - cell_under(slide, 0, tap)
     position, missed_by = split(abs(distance), slide.stride)
     return position if distance >= 0 and missed_by == 0 else -1

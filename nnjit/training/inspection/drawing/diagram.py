@@ -52,7 +52,7 @@ class Arrow(NamedTuple):
 
     @property
     def is_transfer(self) -> bool:
-        """An input arrives where it is read, and an output leaves from where it is made."""
+        """Whether it joins two devices. Never for an input or an output, which lies where it is read or made."""
         return len({self.source.device, self.target.device} - {None}) == 2
 
     @property

@@ -117,7 +117,7 @@ def _arrange(levels: list[list[Slot]], margin: float) -> float:
 
 
 def _pack(level: Sequence[Slot], wishes: Sequence[float]) -> None:
-    """As near to the wishes as can be, in order and with gaps: slots that would overlap move as one."""
+    """Place slots as near to `wishes` as can be, in order and with gaps. Those that would overlap move as one."""
     offsets = list(accumulate(((a.width + b.width) / 2 + GAP for a, b in pairwise(level)), initial=0.0))
     groups: list[list[float]] = []
     for wish, offset in zip(wishes, offsets, strict=True):

@@ -95,7 +95,7 @@ def _arrow(panel: Any, arrow: Arrow, route: Sequence[Point]) -> None:
 
 
 def _label(panel: Any, arrow: Arrow, route: Sequence[Point], taken: list[Box]) -> None:
-    """On the curve at the arrow's head, where it covers least of what is `taken`."""
+    """Draw an arrow's label on the curve at its head, where it covers least of what is `taken`."""
     (x0, y0), (x1, y1) = route[1:3] if arrow.goes_back else route[-2:]
     width, places = _width(arrow.label, SMALL), []
     for t in 0.5, 0.3, 0.7, 0.2, 0.8:

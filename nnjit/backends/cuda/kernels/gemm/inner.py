@@ -32,7 +32,7 @@ class Arithmetic(NamedTuple):
 
 
 def height_of(side: int) -> int:
-    """Of a thread's sums."""
+    """The number of rows in a thread's sums."""
     return side // (2 * LANES_DOWN)
 
 

@@ -57,7 +57,7 @@ def product_kernel(side: int, precision: str) -> Kernel:
 
     @cuda.jit(launch_bounds=(threads, RESIDENT_THREADS // threads))
     def matrix_product(left_operand: Operand, right_operand: Operand, output: Output, schedule: Schedule) -> None:
-        stages = cuda.shared.array((2, 2, stage_length), word, alignment=16)  # by turn, then by operand
+        stages = cuda.shared.array((2, 2, stage_length), word, alignment=16)  # by the step's parity, then by operand
         entries = cuda.shared.array((2, entries_length), int32, alignment=16)
         patches = cuda.local.array((2, PAIR, QUAD), float32)
         sums = cuda.local.array((height, WIDTH), float32)

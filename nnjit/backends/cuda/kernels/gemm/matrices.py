@@ -33,7 +33,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def over_images(cls, images: Array, batch: ArrayLike, ys: ArrayLike, xs: ArrayLike, channels: ArrayLike) -> Axis:
-        """The same for (batch, height, width, channels), where `ys` and `xs` may stray outside the image."""
+        """As `over`, for (batch, height, width, channels), where `ys` and `xs` may stray outside the image."""
         _, y, x, _ = _grid(batch, ys, xs, channels)
         return cls.over(images, batch, ys, xs, channels)._replace(ys=y.ravel(), xs=x.ravel())
 
@@ -112,7 +112,7 @@ class Product(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """In one group."""
+        """The number of columns in one group."""
         return len(self.right.outer.offsets)
 
 

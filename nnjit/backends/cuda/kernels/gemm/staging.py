@@ -95,7 +95,7 @@ def look_up(loader: Loader, step: uint32) -> int32:
 
 @inline
 def share(loader: Loader, step: uint32, word: int32) -> None:
-    """A barrier must come between this and the step's `fetch`."""
+    """Put this thread's word of a step's entries in shared memory. A barrier must come before the step's `fetch`."""
     thread = uint32(cuda.threadIdx.x)
     if thread < STEP * ENTRY:
         loader.entries[step % 2 * STEP * ENTRY + thread] = word
