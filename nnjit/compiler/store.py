@@ -93,4 +93,4 @@ def _as_stored(spec: Spec, location: Location) -> Spec:
 
 
 STORE = Store()
-"""That of every model and `nj.Variable`, which any function may use."""
+"""The store of every model and `nj.Variable`, which any function may use."""

@@ -44,7 +44,7 @@ class Op:
     """Whether the output is the input's memory under another shape, and so needs no kernel."""
 
     impure: ClassVar[bool] = False
-    """Whether each node must run, once and in its turn, even if nothing reads its outputs."""
+    """Whether each node must run, once and in order, even if nothing reads its outputs."""
 
     on_host: ClassVar[bool] = False
     """Whether the plan itself carries it out, in place of a kernel."""

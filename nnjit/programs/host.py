@@ -129,7 +129,7 @@ def lift(
             like the first argument, and `()` that it returns nothing.
         grad: a host function too: `grad(*arguments, *cotangents)`, with the gradient of each result, gives that of
             each argument. None in its tuple means zero.
-        pure: False makes every call run, once and in its turn. Otherwise one whose result is not used is dropped.
+        pure: False makes every call run, once and in order. Otherwise one whose result is not used is dropped.
         name: for messages and for `load(functions=)`; by default the function's own.
     """
     require_callable(host_fn, "The argument of `lift`")

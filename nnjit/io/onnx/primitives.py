@@ -40,7 +40,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 def _atan(x: Tensor) -> Tensor:
-    """atan. ONNX Runtime has only float32, whose error is so small that it equals its tangent and can be added."""
+    """atan. ONNX Runtime has only float32, so in float64 a correction is added: its small error equals its tangent."""
     rough = np.arctan(x.astype(np.float32)).astype(x.dtype)
     if x.dtype == np.float32:
         return rough

@@ -20,7 +20,7 @@ from nnjit.nn.updater import Updater
 from nnjit.training.state import State
 
 Facts: TypeAlias = dict[str, Any]
-"""By what an error would call them. Arrays need only be close, since two machines may round differently."""
+"""What ranks must agree on, by its name in errors. Arrays need only be close: machines may round differently."""
 
 SAMPLED_ROWS, SAMPLED_ELEMENTS = 16, 1024
 LONGEST_SHOWN = 100
