@@ -55,12 +55,14 @@ class Frame:
     Attributes:
         entries: what each variable that it has used held at its start. In a branch or a loop these are placeholders.
         versions: for the whole function, every value that each variable has held. None passes a gradient to another.
+        entangled: likewise, the results that depend on a variable, of the branches and loops that assign it.
     """
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self._outer = trace, trace.frame
         self.root: Any = self._outer.root if self._outer else self
         self.versions: defaultdict[Mutable, list[Value]] = self._outer.versions if self._outer else defaultdict(list)
+        self.entangled: defaultdict[Mutable, list[Value]] = self._outer.entangled if self._outer else defaultdict(list)
         self.entries: dict[Mutable, Value] = {}
         self.written: dict[Mutable, Value] = {}
         self._read = functools.cache(Ref.__call__)  # two variables may stand for one array
@@ -96,11 +98,8 @@ def frame_for(user: object) -> Frame:
     """The frame of the code being traced. `user` is what needs one, for the error."""
     trace = TRACE.get()
     if trace is None:
-        raise TraceError(
-            at_users_line(
-                f"{user} computes only inside an `nj.function`. Outside, a variable's `numpy()` is its array."
-            )
-        )
+        advice = " Outside, its `numpy()` is its array." * isinstance(user, Mutable)
+        raise TraceError(at_users_line(f"{user} computes only inside an `nj.function`.{advice}"))
     if trace.frame is None:
         raise TraceError(
             at_users_line(

@@ -14,6 +14,7 @@ from nnjit.errors import DataError
 from nnjit.nn import standalone
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import RateLike, as_rate
+from nnjit.runtime.call import changing_from_python
 from nnjit.scalar import Formula, Scalar, flush, where
 from nnjit.support.options import flag, fraction, non_negative, positive, real_number, unknown
 
@@ -46,12 +47,18 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 class Stateful:
-    """Holds the state that `minimize` makes. It is no setting, so a copy or pickle of an optimizer leaves it out."""
+    """Holds the state that `minimize` makes. It is no setting, but copies and pickles have it."""
 
     __slots__ = ("_states",)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        states = [state.contents() for state in getattr(self, "_states", ())]
+        return vars(self) | {"_states": states} if states else vars(self)
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        states = [standalone.OptimizerState.of_contents(self, *each) for each in vars(self).pop("_states", ())]
+        object.__setattr__(self, "_states", states)
 
 
 @dataclass
@@ -74,6 +81,8 @@ class Optimizer(Stateful):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
             raise unknown(f"{type(self).__name__} setting", name, self._settings())
+        if name in vars(self):
+            changing_from_python(f"Setting an optimizer's `{name}`")
         super().__setattr__(name, CHECKS[name](name, value) if name in CHECKS else value)
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ from nnjit.nn.schedules import Schedule
 from nnjit.ops.collective import Shard
 from nnjit.ops.elementwise import Map, cast, elementwise
 from nnjit.runtime.call import current_call, device_of, squared_norm
-from nnjit.runtime.gradients import checked_loss, loss_gradients, or_zeros
+from nnjit.runtime.gradients import checked_loss, loss_gradients
 from nnjit.runtime.variables import Variable
 from nnjit.scalar import Scalar
 from nnjit.support.interruptions import Exclusive
@@ -169,8 +169,8 @@ class Updater(Exclusive):
         if all(gradient is None for gradient in found):
             advice = "Compute it with `model(x)`: `predict` gives a constant."
             raise TraceError(at_users_line(f"The loss does not depend on what `minimize` is to update. {advice}"))
-        gradients, losses = dict(zip(self.trainable, or_zeros(found, variables), strict=True)), [loss]
-        self.update(*self.summed(shard, gradients, losses) if shard else (gradients, losses))
+        gradients = {name: each for name, each in zip(self.trainable, found, strict=True) if each is not None}
+        self.update(*self.summed(shard, gradients, [loss]) if shard else (gradients, [loss]))
 
     def apply_gradients(self, gradients: Mapping[str, Value]) -> None:
         if shard := current_call("`apply_gradients`").shard:
@@ -202,9 +202,12 @@ class Updater(Exclusive):
         """One update from a gradient for each trainable weight."""
         self.revision()
         self._require_room_for_slots()
-        call, groups = current_call("An update"), self._groups
+        call = current_call("An update")
+        groups = [group._replace(names=tuple(filter(gradients.__contains__, group.names))) for group in self._groups]
+        groups = [group for group in groups if group.names]
         with scope("optimizer", device_of(self.step)):
             buffers = call.unsettled(self.weights.values())
+            call.check_proposals(besides=set(buffers))
             length = squared_norm({self.weights[name]: gradient for name, gradient in gradients.items()}, buffers)
             rates = [self._rate(group) for group in groups]
             call.require(

@@ -49,7 +49,7 @@ def as_value(operand: Any) -> Value:
     """A value, a symbolic size or an array as a value."""
     if isinstance(operand, Size):
         return SizeOf(operand)()
-    return operand if isinstance(operand, Value) else constant(operand)
+    return operand.current() if isinstance(operand, Value) else constant(operand)
 
 
 def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[..., Value]], Callable[..., Any]]:

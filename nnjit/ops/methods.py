@@ -42,6 +42,7 @@ ARRAY_FUNCTIONS.update({name: operator.attrgetter(name) for name in ("shape", "n
 ARRAY_METHODS.update(
     {function.__name__: function for function in METHODS_TOO},
     clip=lambda x, *bounds, **named: ARRAY_FUNCTIONS["clip"](x, *bounds, **named),
+    copy=lambda x: x.current(),
     round=lambda x, decimals=0: ARRAY_FUNCTIONS["round"](x, decimals),
     reshape=_spread(reshape),
     transpose=_spread(transpose),

@@ -56,9 +56,8 @@ def add_cond(predicate: Value, *branches: Region) -> Sequence[Value]:
         exits = [branch.written.get(variable, entries[variable]) for variable in written]
         closures.append(Closure.of(branch.trace, list(entries.values()), [*exits, *branch.outputs]))
     graphs, captured = closed_together(*closures)
-    _, *outputs = Node(Cond(*graphs), [predicate, *written, *read, *captured]).outputs
-    _assign(written, outputs)
-    return outputs[len(written) :]
+    op = Cond(*graphs)
+    return _assigning(written, op, [predicate, *written, *read, *captured])[1:]
 
 
 def add_loop(
@@ -80,9 +79,7 @@ def add_loop(
         closures.append(Closure.of(each.trace, parameters, [*each.written.values(), *each.outputs]))
     graphs, captured = closed_together(*closures)
     op = Loop(graphs[0], graphs[1] if test else None, len(written) + len(state), len(sequences), rows, reverse)
-    count, *outputs = Node(op, [limit, *written, *state, *sequences, *read, *captured]).outputs
-    _assign(written, outputs)
-    return [count, *outputs[len(written) :]]
+    return _assigning(written, op, [limit, *written, *state, *sequences, *read, *captured])
 
 
 def _variables(regions: Sequence[Region]) -> tuple[list[Mutable], list[Mutable]]:
@@ -92,6 +89,11 @@ def _variables(regions: Sequence[Region]) -> tuple[list[Mutable], list[Mutable]]
     return list(written), [variable for variable in used if variable not in written]
 
 
-def _assign(variables: Sequence[Mutable], values: Sequence[Value]) -> None:
-    for variable, value in zip(variables, values, strict=False):
-        frame_for(variable).write(variable, StopGradient()(value))
+def _assigning(variables: Sequence[Mutable], op: Cond | Loop, inputs: Sequence[Value]) -> list[Value]:
+    """Add a node whose inputs and outputs both have the variables from position 1 on. Returns its other outputs."""
+    outputs = Node(op, inputs).outputs
+    for position, variable in enumerate(variables, 1):
+        frame = frame_for(variable)
+        frame.write(variable, StopGradient()(outputs[position]))
+        frame.entangled[variable] += [x for x, sources in zip(outputs, op.sources, strict=True) if position in sources]
+    return [outputs[0], *outputs[1 + len(variables) :]]

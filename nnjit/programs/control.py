@@ -26,6 +26,7 @@ from nnjit.programs.operands import (
     result_value,
     with_lists_as_arrays,
 )
+from nnjit.runtime.call import current_call
 from nnjit.support.options import whole_length, whole_number
 
 
@@ -74,6 +75,8 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     with region("the test of `while_loop`", is_conditional=True, is_read_only=True) as trace:
         trace.iteration, *values = parameters = [placeholder(value.spec) for value in traced.parameters]
         going_on = _truth(test(structure.filled(values)), "The result of `test` in `while_loop`")
+        if traced.written and not trace.is_template:  # after a divergence no variable changes, so it might never end
+            going_on = going_on & (current_call("`while_loop`").healthy != 0)
     limit = length_value(NO_LIMIT if rows is None else rows)
     return structure.filled(add_loop(limit, first, [], traced, Region(trace, parameters, [going_on]), rows)[1:])
 
@@ -92,7 +95,7 @@ def scan(
     require_callable(step, "`step` of `scan`")
     values = as_values([*leaves, *x_leaves], [*structure.paths("carry"), *x_structure.paths("xs")])
     first, sequences = values[: len(leaves)], values[len(leaves) :]
-    count = _turn_count(sequences, length)
+    count = _iteration_count(sequences, length)
     if isinstance(count, Size) and not sequences:
         sequences = [positions(count)]
 
@@ -142,7 +145,7 @@ def _traced_body(
     return first, Region(trace, [trace.iteration, *old, *rows], [*new, *ys]), y_structure
 
 
-def _turn_count(sequences: Sequence[Value], length: Any) -> Any:
+def _iteration_count(sequences: Sequence[Value], length: Any) -> Any:
     lengths: list[Any] = [value.shape[0] if value.shape else None for value in sequences]
     if length is not None:
         lengths.append(length if isinstance(length, Size) else whole_length("length", length, least=0))

@@ -6,15 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Node, Value, placeholder
 from nnjit.graph.closure import Closure
-from nnjit.graph.trace import TRACE, at_users_line, tracing
+from nnjit.graph.trace import TRACE, at_users_line, enclosing, tracing
 from nnjit.graph.tree import flatten
+from nnjit.ops.elementwise import elementwise
 from nnjit.ops.grad import Grad
 from nnjit.programs.functions import Function
 from nnjit.programs.operands import require_callable, result_value
+from nnjit.runtime.call import current_call, squared_norm
 from nnjit.runtime.gradients import checked_loss, loss_gradients, or_zeros
+from nnjit.runtime.variables import Variable
 from nnjit.support.options import function_name
 from nnjit.transforms.control_gradients import distinct
 
@@ -37,7 +42,8 @@ def gradients(loss: Any, variables: Any) -> Any:
     """In an `nj.function`: the gradient of `loss` for each of `variables`, nested as they are.
 
     They may be `nj.Variable`s, a model's `weights`, or values that the loss was computed from. One that it does not
-    depend on gets zeros. The gradients can be differentiated in turn.
+    depend on gets zeros. The gradients can be differentiated in turn. If one for a variable is not finite, or its
+    loss is not, the call diverges there.
     """
     if (trace := TRACE.get()) is None or trace.is_template:
         raise TraceError(at_users_line("`gradients` works only inside an `nj.function`. In a net, use `nj.grad`."))
@@ -46,7 +52,17 @@ def gradients(loss: Any, variables: Any) -> Any:
         if not (isinstance(leaf, Value) and leaf.dtype.kind == "f"):
             came = leaf.spec if isinstance(leaf, Value) else f"a {type(leaf).__name__}"
             raise TraceError(at_users_line(f"`gradients` needs variables or traced floats, but `{name}` is {came}."))
-    return structure.filled(or_zeros(loss_gradients(loss, leaves), leaves))
+    found = or_zeros(loss_gradients(loss, leaves), leaves)
+    _require_finite(loss, {leaf: each for leaf, each in zip(leaves, found, strict=True) if isinstance(leaf, Variable)})
+    return structure.filled(found)
+
+
+def _require_finite(loss: Value, of_variables: dict[Any, Value]) -> None:
+    """Guard an update that is written by hand. On a group, only the sum of the ranks' gradients may decide that."""
+    if not of_variables or any(trace.is_read_only for trace in enclosing()):
+        return
+    if not (call := current_call("`gradients`")).shard:
+        call.require(elementwise(lambda a, b: np.isfinite(a + b), loss, squared_norm(of_variables, []), name="check"))
 
 
 def _differentiated(fn: Any, argnums: Any, user: str, results: Callable[[Value, Any], Any]) -> Function:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
+import sys
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, overload
@@ -49,7 +52,8 @@ class Function(Trainable):
     ) -> None:
         require_callable(fn, "The argument of `function`")
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._device, self._name = fn, device, function_name(fn)
+        self._fn, self._device = fn, device
+        self._name = self._attribute = function_name(fn)
         self._options = device, threads, precision, seed
         self._engines = EngineChoice(device, checked_settings(threads, precision), follows_models=threads is None)
         self._seed, self._epochs, self._steps = checked_seed(seed), 0, 0
@@ -118,8 +122,29 @@ class Function(Trainable):
         """Go on from what `save_state` wrote for a function like this one. After an error, nothing has changed."""
         function_state.load(self, checked_path(path))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self._fn, *self._options)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Function:
+        """As a method, which is one whose first parameter is `self`, it is a function of its own for each object."""
+        if instance is None or not (inspect.isfunction(self._fn) and self._fn.__code__.co_varnames[:1] == ("self",)):
+            return self
+        method = Function(types.MethodType(self._fn, instance), *self._options)
+        return vars(instance).setdefault(self._attribute, method)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if a module has it under that, as for Python's functions. A copy goes on with the same numbers."""
+        if getattr(sys.modules.get(self.__module__), self._name, None) is self:
+            return self._name
+        executor = vars(self).get("_executor")
+        draws = executor and (int(executor.seed.numpy()), int(executor.calls.numpy()))
+        return Function, (self._fn, *self._options), (self._seed, self._epochs, self._steps, draws)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._seed, self._epochs, self._steps, draws = state
+        if draws:
+            self._executor.seed.assign(draws[0])
+            self._executor.calls.assign(draws[1])
 
     def __repr__(self) -> str:
         return f"<function {self._name} on {self._device!r}>"
@@ -225,6 +250,9 @@ def _flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], 
 def _arrays(leaves: Sequence[Any], structure: Structure, exchange: Exchange) -> list[Array]:
     """The arguments as arrays. Those on a GPU stay there, and only lend their dtypes to Python's floats."""
     names = _names(structure)
+    for leaf, name in zip(leaves, names, strict=True):
+        if isinstance(leaf, Trainable):
+            raise DataError(f"`{name}` is {leaf!r}, but arguments are arrays. Use it from around the function instead.")
     borrowed = {n: x for n, x in enumerate(map(exchange.argument, leaves, names)) if x is not None}
     arrays = typed([np.zeros((), borrowed[n].dtype) if n in borrowed else x for n, x in enumerate(leaves)], names)
     return [borrowed.get(n, x) for n, x in enumerate(arrays)]

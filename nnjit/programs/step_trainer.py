@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,10 @@ from nnjit.ops.elementwise import cast
 from nnjit.programs.engines import model_states
 from nnjit.programs.functions import Function
 from nnjit.programs.operands import require_callable, result_value
+from nnjit.runtime.call import current_call
 from nnjit.runtime.executor import Traced
 from nnjit.runtime.variables import Variable
+from nnjit.support.options import require_arguments
 from nnjit.training.building import checked_seed
 from nnjit.training.feed import feeding
 from nnjit.training.fit import fitting
@@ -68,7 +70,7 @@ def fit(
     with fit_call(function, epochs, batch_size, shuffle, callbacks, verbose, group) as call:
         seed = function._seed if seed is None else checked_seed(seed)
         training = Pass.of(function, _columns(arrays, "arrays", function), call.batch_size)
-        validation = _validation(validation_step, validation_data, function, call.batch_size)
+        validation = _validation(validation_step, validation_data, training, call.batch_size)
         trainer = StepTrainer(training, validation, call.batch_size)
         for owner in sorted(trainer.used.owners, key=id):
             call.stack.enter_context(owner._changing)
@@ -93,17 +95,16 @@ class Pass(NamedTuple):
     def of(cls, function: Function, examples: Examples[Column], batch_size: int) -> Pass:
         rows = min(batch_size, examples.rows)
         specs = tuple(column.row.with_shape((rows, *column.row.shape)) for column in examples.inputs)
+        require_arguments(function._fn, f"`{function._name}`", *(column.name for column in examples.inputs))
         structure = flatten((tuple(range(len(specs))), {}))[1]
         traced = function._variant(function._traces.signature(structure, specs)).traced
-        return cls(
-            function, examples, traced, tuple(_scalars(traced.results.filled(traced.graph.outputs), function._name))
-        )
+        scalars = _scalars(traced.results.filled(traced.graph.outputs), function._name)
+        return cls(function, examples, traced, tuple(scalars))
 
     def task(self, step: Callable[..., Any]) -> Task:
-        revisions = tuple(owner._updater.revision() for owner in self.traced.owners)
-        return Task(
-            _logged, step, (self.function._name, self.names), revisions, owner=f"a call of `{self.function._name}`"
-        )
+        name, owners = self.function._name, self.traced.owners
+        options = name, self.names, frozenset(map(id, [*owners, *self.traced.variables]))
+        return Task(_logged, step, options, tuple(x._updater.revision() for x in owners), owner=f"a call of `{name}`")
 
 
 class StepTrainer(Trainer):
@@ -166,7 +167,7 @@ class StepTrainer(Trainer):
         return facts
 
 
-def _validation(step: Any, data: Any, training: Function, batch_size: int) -> Pass | None:
+def _validation(step: Any, data: Any, training: Pass, batch_size: int) -> Pass | None:
     if step is None and data is None:
         return None
     if step is None or data is None:
@@ -174,7 +175,13 @@ def _validation(step: Any, data: Any, training: Function, batch_size: int) -> Pa
     require_callable(step, "`validation_step`")
     function = step if isinstance(step, Function) else Function(step, "auto")
     arrays = data if isinstance(data, tuple | list) else [data]
-    return Pass.of(function, _columns(arrays, "validation_data", training), batch_size)
+    validation = Pass.of(function, _columns(arrays, "validation_data", training.function), batch_size)
+    for ours, theirs in zip(validation.examples.inputs, training.examples.inputs, strict=False):
+        if ours.names != theirs.names and set(ours.names or ()) == set(theirs.names or ()):
+            raise DataError(f"`{ours.name}` has the columns of `{theirs.name}` in another order; use {theirs.names}.")
+    for name in {f"val_{name}" for name in validation.names}.intersection(training.names):
+        raise DataError(f"Both `step` and `validation_step` would report {name!r}; give one another name.")
+    return validation
 
 
 def _columns(arrays: Sequence[Any], argument: str, function: Function) -> Examples[Column]:
@@ -195,22 +202,33 @@ def _columns(arrays: Sequence[Any], argument: str, function: Function) -> Exampl
 def _scalars(result: Any, name: str) -> dict[str, Any]:
     """The scalars, by name, that a step's result adds to the history."""
     named = result if isinstance(result, dict) else {} if result is None else {"loss": result}
-    leaves = {key: result_value(leaf, f"`{name}`") for key, leaf in named.items() if flatten(leaf)[1].kind is None}
-    scalars = {str(key): value for key, value in leaves.items() if not value.shape}
-    if named and not (scalars or isinstance(result, dict)):
-        came = leaves["loss"].spec if leaves else f"a {type(result).__name__}"
+    leaves, structure = flatten(named)
+    values = {path: result_value(x, f"`{name}`") for path, x in zip(structure.dotted_paths(), leaves, strict=True)}
+    scalars = {path: value for path, value in values.items() if value.spec.size == 1}
+    if named and not (isinstance(result, dict) or "loss" in scalars):
+        came = values["loss"].spec if "loss" in values else f"a {type(result).__name__}"
         raise TraceError(f'`{name}` must return a dict of scalars, such as {{"loss": loss}}, but it gave {came}.')
     return scalars
 
 
-def _logged(step: Callable[..., Any], batch: Examples[Value], name: str, names: Sequence[str]) -> dict[Any, Value]:
-    scalars = _scalars(step(*batch.inputs), name)
-    if tuple(scalars) != names:
+def _logged(
+    step: Callable[..., Any], batch: Examples[Value], name: str, names: Sequence[str], known: Container[int]
+) -> dict[Any, Value]:
+    """`known` has the ids of the state that the function's own trace uses, which is what is locked and saved."""
+    scalars, call = _scalars(step(*batch.inputs), name), current_call("`fit`")
+    if not scalars.keys() >= set(names):
         raise TraceError(f"`{name}` must return the same names for every batch: {list(names)}, not {list(scalars)}.")
-    floats = {
-        key: value if value.dtype.kind == "f" else cast(value, np.dtype(np.float64)) for key, value in scalars.items()
-    }
-    return {(key, 0): value.reshape(1) for key, value in floats.items()}
+    variables = (each for each in call.versions if isinstance(each, Variable) and (each._is_users or each._owner))
+    if any(id(each) not in known for each in (*call.owners, *variables)):
+        raise TraceError(
+            f"`{name}` now uses other models or variables than when it was first traced. If you have made new ones, "
+            "define the function again."
+        )
+    return {(key, 0): cast(scalars[key], _logged_dtype(scalars[key])).reshape(1) for key in names}
+
+
+def _logged_dtype(value: Value) -> np.dtype:
+    return value.dtype if value.dtype.kind == "f" else np.dtype(np.float64)
 
 
 def _directions(names: Sequence[str]) -> dict[str, bool | None]:

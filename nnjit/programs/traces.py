@@ -70,7 +70,7 @@ class Used(NamedTuple):
     variables: tuple[Variable, ...] = ()  # the user's own
 
     def and_that_of(self, traced: Traced) -> Used:
-        variables = (variable for variable in traced.variables if variable._is_users)
+        variables = (variable for variable in traced.variables if variable._stands_alone)
         return Used(_joined(self.owners, traced.owners), _joined(self.variables, variables))
 
     @property

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import STORE
+from nnjit.errors import TraceError
 from nnjit.graph import Commit, Node, Value, constant, scope
 from nnjit.graph.spec import Shape
 from nnjit.graph.state import Frame, Mutable, frame_for
-from nnjit.graph.trace import Key, Trace
+from nnjit.graph.trace import TRACE, Key, Trace, at_users_line
 from nnjit.ops.collective import Shard
 from nnjit.ops.elementwise import elementwise, update
 from nnjit.ops.random import Part
@@ -45,6 +46,8 @@ class CallFrame(Frame):
         self.owners: list[Any] = []
         self._seed, self._calls, self._streams = seed, calls, itertools.count(FIRST_STREAM, STREAMS)
         self._proposed: dict[Mutable, Mutable] = {}  # each buffer that a forward pass has written, with its backing
+        self._checked: set[Value] = set()
+        self._change_from_python: str | None = None
         trace.new_key = self._new_key
 
     def use(self, owner: Any) -> int:
@@ -99,13 +102,31 @@ class CallFrame(Frame):
         for buffer in self.unsettled(buffers):
             frame_for(buffer).write(buffer, self._proposed[buffer].current())
 
-    def settle_the_rest(self) -> None:
-        if buffers := self.unsettled(self._proposed):
+    def check_proposals(self, besides: Container[Mutable] = ()) -> None:
+        """Clear `healthy` if a pending write to a buffer is not finite, ahead of a change that it must hold back."""
+        pending = (buffer for buffer in self.unsettled(self._proposed) if buffer not in besides)
+        if buffers := [buffer for buffer in pending if buffer.current() not in self._checked]:
             self.require(elementwise(np.isfinite, squared_norm({}, buffers), name="check"))
-            self.settle(buffers)
+            self._checked.update(buffer.current() for buffer in buffers)
+
+    def settle_the_rest(self) -> None:
+        self.check_proposals()
+        self.settle(self.unsettled(self._proposed))
+
+    def note_change_from_python(self, what: str | None) -> None:
+        """Refuse, beside a live model, what would happen just once while the function is traced."""
+        self._change_from_python = what
+        if what and self.owners:
+            raise TraceError(
+                at_users_line(
+                    f"{what} would happen only once, while the function is traced. Do it between calls. To change "
+                    "weights at each call, use `model.weights[name].assign(...)`; for the rate, a schedule."
+                )
+            )
 
     def finish(self) -> None:
         """End the graph in a commit for each variable that has changed."""
+        self.note_change_from_python(self._change_from_python)
         self.settle_the_rest()
         if self._calls in self.versions:
             self.overwrite(lambda calls: [calls + 1], [], [self._calls], name="count the call")
@@ -126,6 +147,12 @@ class CallFrame(Frame):
 def current_call(user: object) -> CallFrame:
     """The call being traced. `user` names what needs it, for the error if there is none."""
     return frame_for(user).root
+
+
+def changing_from_python(what: str) -> None:
+    """Call it before a change to a model or an optimizer that no trace can record."""
+    if (trace := TRACE.get()) and trace.frame:
+        trace.frame.root.note_change_from_python(what)
 
 
 def location_of(variable: Mutable) -> Location:

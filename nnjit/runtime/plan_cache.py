@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nnjit.compiler.engine import Runnable
 from nnjit.compiler.workspace import Workspace
 
-MOST_PLANS, TABLE_BYTES = 512, 16 * 2**20
+MOST_PLANS, TABLE_BYTES = 1024, 16 * 2**20
 
 
 class Prepared(NamedTuple):

@@ -87,13 +87,29 @@ class Variable(Mutable):
             self._assign(assignable(self, value))
 
     def _assign(self, value: Value) -> None:
-        current_call(self).assign([self], [value])
+        call = current_call(self)
+        call.check_proposals()
+        call.assign([self], [value])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:  # type: ignore[override]
         return super().__array__() if TRACE.get() else np.asarray(self.numpy(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.numpy(),)
+        """A weight that is copied along with its model is that copy's."""
+        model = self._owner and self._owner()
+        return (_weight_of, (model, self._ref.path)) if model else (Variable, (self.numpy(),))
+
+    def __copy__(self) -> Variable:
+        return Variable(self.numpy())
+
+    @property
+    def _stands_alone(self) -> bool:
+        """Whether it is the user's own, or a weight that has outlived its model."""
+        return self._is_users or bool(self._owner and not self._owner())
+
+
+def _weight_of(model: Any, name: str) -> Variable:
+    return model._state.weights[name]
 
 
 class Buffer(Variable):
@@ -107,5 +123,6 @@ class Buffer(Variable):
         current_call(self).propose(self, self._backing, value)
 
     def _assign(self, value: Value) -> None:
+        current_call(self).check_proposals(besides={self})
         self.propose(value)
         current_call(self).settle([self])

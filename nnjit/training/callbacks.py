@@ -63,8 +63,9 @@ class Monitoring(Callback):
             return
         if self.monitor not in directions:
             needs_data = self.monitor.removeprefix("val_") in directions
-            hint = " Pass `validation_split=` or `validation_data=` to `fit`." * needs_data
-            raise DataError(f"{name} monitors {self.monitor!r}, but `fit` will report only {listed(directions)}.{hint}")
+            hint = f" Pass {model._validation_options} to `fit`." * needs_data
+            reported = f"only {listed(directions)}" if directions else "nothing"
+            raise DataError(f"{name} monitors {self.monitor!r}, but `fit` will report {reported}.{hint}")
         higher_is_better = directions[self.monitor] if self.mode == "auto" else self.mode == "max"
         if higher_is_better is None:
             raise DataError(f"{name} cannot tell whether {self.monitor!r} should rise; pass mode='min' or 'max'.")

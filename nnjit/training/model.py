@@ -29,7 +29,7 @@ from nnjit.nn.network import Network
 from nnjit.nn.objective import Objective
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.updater import Updater
-from nnjit.runtime.call import current_call
+from nnjit.runtime.call import changing_from_python, current_call
 from nnjit.runtime.variables import Variable
 from nnjit.support.extras import needed_for
 from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
@@ -75,6 +75,8 @@ class Model(Trainable):
         history: that of the latest `fit`, even if it was interrupted.
         stop_training: a callback sets it to end `fit`.
     """
+
+    _validation_options = "`validation_split=` or `validation_data=`"
 
     def __init__(
         self,
@@ -132,6 +134,7 @@ class Model(Trainable):
     @contextmanager
     def _all_at_once(self) -> Iterator[None]:
         """Lock the model, and delay forks and Ctrl-C, for a change that takes several writes."""
+        changing_from_python("This change to a model")
         with self._changing, fork_delayed(), ctrl_c_delayed():
             yield
 
@@ -336,7 +339,13 @@ class Model(Trainable):
     @property
     def weights(self) -> dict[str, Variable]:
         """The live weights and running statistics, as `state_dict` has them. A tied one is under its first name."""
-        return dict(self._state.weights)
+        return vars(self).get("weights", dict(self._state.weights))
+
+    @weights.setter
+    def weights(self, own: Any) -> None:
+        if type(self) is Model:
+            raise DataError("`weights` cannot be replaced. Use `load_state_dict`, or `assign` to each of them.")
+        vars(self)["weights"] = own  # a subclass written for release 1 may have an attribute of this name
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the weights and running statistics, under PyTorch's names and in its layouts."""
@@ -355,7 +364,7 @@ class Model(Trainable):
         with self._all_at_once():
             if self._is_fitting:
                 raise DeviceError("A model cannot move while `fit` is running.")
-            optimizer, weights = self.optimizer, self.weights
+            optimizer, weights = self.optimizer, self._state.weights
             self._restore(snapshots.bound_for(self._snapshot(), device), device)
             self._state.take_over(weights)
             self._updater.optimizer = optimizer

@@ -34,6 +34,20 @@ def test_it_equals_the_fit_of_a_model(device):
     assert_near(model.state_dict(), twin.state_dict())
 
 
+def test_nested_results_and_those_of_one_element_are_logged():
+    history = fit(lambda x: {"critic": {"loss": x.sum() * 0}, "scale": np.ones(1), "rows": x[:, 0]}, X[:17])
+    assert dict(history) == {"critic.loss": [0], "scale": [1]}
+
+
+def test_a_step_whose_model_was_replaced_is_refused():
+    model = regressor()
+    step = nj.function(lambda x, y: model.minimize(squared_error(model(x), y)))
+    step(X[:16], Y[:16])
+    model = regressor(seed=1)
+    with pytest.raises(nj.TraceError, match="define the function again"):
+        fit(step)
+
+
 def test_each_epoch_takes_every_row_once_in_a_new_order():
     history = fit(lambda row: {"row": row.sum()}, np.arange(20), batch_size=1, epochs=2, seed=0)
     first, second = history.steps[:20], history.steps[20:]
@@ -106,6 +120,7 @@ def test_progress_shows_what_the_step_returns(step, shown, capsys):
 @pytest.mark.parametrize(
     ("arrays", "options", "message"),
     [
+        ((X,), {}, r"must be a function of \(arrays\[0\]\)"),
         ((X, Y[:9]), {}, "has 9"),
         ((X, np.where(Y > 1, np.nan, Y)), {}, r"arrays\[1\]"),
         ((X, Y), {"validation_data": (X, Y)}, "need each other"),

@@ -58,6 +58,32 @@ def test_a_loss_keeps_its_gradient_after_an_assignment():
     assert nj.function(derivative, "cpu")() == 6
 
 
+@pytest.mark.parametrize(
+    "control", [lambda f: nj.cond(True, f, f), lambda f: nj.scan(lambda *_: (None, f()), None, length=2)[1]]
+)
+def test_a_gradient_through_a_region_that_assigns_the_variable_is_refused(control):
+    a = scalar(3)
+
+    def square_and_advance():
+        square = a * a
+        a.assign(a + 1)
+        return square
+
+    with pytest.raises(nj.TraceError, match="also assigns it"):
+        nj.function(lambda: nj.gradients(control(square_and_advance).sum(), a), "cpu")()
+    later = nj.function(
+        lambda: nj.gradients(0 * ops.stop_gradient(control(square_and_advance)).sum() + a * a, a), "cpu"
+    )
+    assert later() == 2 * a.numpy() > 6
+
+
+def test_an_update_by_hand_diverges_too():
+    a = scalar(3)
+    with pytest.raises(nj.DivergenceError):
+        nj.function(lambda x: a.assign(a - nj.gradients(a * x, a)), "cpu")(np.float32("nan"))
+    assert a.numpy() == 3
+
+
 def test_value_and_grad_and_stop_gradient():
     value, gradient = nj.value_and_grad(lambda x: (ops.stop_gradient(x) * x).sum())(X)
     assert_close(value, (X * X).sum())

@@ -1,6 +1,7 @@
 """Models in a function: their live weights, their updates, and the guard against divergence."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -209,9 +210,92 @@ def test_what_came_before_a_divergence_stands(device):
     assert_same(second.state_dict(), untouched)
 
 
+def test_a_loop_on_state_ends_when_it_diverges(device):
+    step, count = descent(regressor(device)), nj.Variable(0)
+
+    def body(state):
+        step(X, Y * np.nan), count.assign(count + 1)
+
+    with pytest.raises(nj.DivergenceError):
+        nj.function(lambda: nj.while_loop(lambda _: count < 3, body, None))()
+
+
+def test_statistics_that_are_not_finite_hold_back_what_follows():
+    model, other, count = stateful(), regressor(), scalar(0)
+    for change in lambda: count.assign(1), lambda: other.minimize(other(X).sum()):
+        with pytest.raises(nj.DivergenceError):
+            nj.function(lambda x, change=change: (model(x, training=True), change()))(X * np.nan)
+    assert count.numpy() == 0
+    assert_same(other.state_dict(), regressor().state_dict())
+
+
+def test_a_weight_that_no_gradient_reaches_has_no_momentum():
+    model = regressor()
+    descent(model)(X, Y)
+    before, weights = model.state_dict(), model.weights
+    nj.function(lambda: model.minimize(weights["0.bias"].sum() + nj.ops.stop_gradient(weights["2.bias"]).sum()))()
+    assert [name for name, array in model.state_dict().items() if (array != before[name]).any()] == ["0.bias"]
+
+
+def test_another_optimizer_leaves_frozen_weights_and_statistics():
+    model, optimizer = stateful(), nj.optim.AdamW(0.1)
+    step = nj.function(lambda x: optimizer.minimize((model(x) ** 2).sum(), model.weights))
+
+    def changed():
+        before, _ = model.state_dict(), step(X)
+        return {name for name, array in model.state_dict().items() if (array != before[name]).any()}
+
+    everything = changed()
+    model.freeze("0", "1")
+    assert changed() == {"4.weight", "4.bias"}
+    model.unfreeze()
+    assert changed() == everything == {name for name in model.weights if "running" not in name}
+
+
+class Agent:
+    def __init__(self):
+        self.model, self.scale, self.optimizer = regressor(), scalar(1), nj.optim.Adam(0.1)
+        self.bias = self.model.weights["2.bias"]
+
+    @nj.function(seed=0)
+    def learn(self, x):
+        loss = squared_error(self.scale * self.model(x), nj.ops.random_normal((16, 3)))
+        self.model.minimize(loss)
+        self.optimizer.minimize(loss, self.scale)
+        return loss + self.bias.sum()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
+def test_a_method_belongs_to_its_object_and_a_copy_goes_on_alike(clone):
+    agent = Agent()
+    first = agent.learn(X)
+    twin = clone(agent)
+    assert [agent.learn(X) for _ in range(3)] == [twin.learn(X) for _ in range(3)]
+    assert Agent().learn(X) == first
+    assert clone(doubled) is doubled
+
+
+@nj.function
+def doubled(x):
+    return x + x
+
+
+def test_only_a_subclass_may_set_weights():
+    class Old(nj.Model):
+        pass
+
+    old = Old(nj.Linear(1), (4,), device="cpu")
+    old.weights = [1, 2]
+    assert old.to("cpu").weights == [1, 2]
+    with pytest.raises(nj.DataError, match="load_state_dict"):
+        regressor().weights = {}
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
+        (lambda model, x: (model(x), model.load_state_dict(model.state_dict())), "only once"),
+        (lambda model, x: (setattr(model.optimizer, "lr", 0.5), model(x)), "only once"),
         (lambda model, x: model.minimize(model(x)), "Reduce it"),
         (lambda model, x: model.minimize(0.5), "one traced float"),
         (lambda model, x: model.minimize((x.sum() - model.predict(X)).sum()), "`predict` gives a constant"),

@@ -42,6 +42,14 @@ def test_a_value_from_before_an_assignment_stays_as_it_was(device):
     np.testing.assert_array_equal([after, a.numpy()], [floats(2, 3, seed=1)] * 2)
 
 
+@pytest.mark.parametrize(
+    "keep", [lambda a: a.copy(), lambda a: nj.ops.broadcast_to(a, ()), lambda a: a.astype(a.dtype)]
+)
+def test_what_needs_no_computing_is_a_value_all_the_same(keep):
+    a = scalar(1)
+    assert nj.function(lambda: (keep(a), a.assign(2))[0], "cpu")() == 1
+
+
 def test_functions_share_it_across_devices(device):
     total = scalar(0)
     add, double = nj.function(lambda x: total.assign(total + x), device), nj.function(lambda: 2 * total, "cpu")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nnjit.data import screens
 from nnjit.runtime import plan_cache
 from tests.gpu_rig import run_python
 from tests.nets import blobs, floats, mlp
@@ -64,7 +65,7 @@ def models(count):
 def batch_sizes(count):
     model, x = mlp(32, 3, threads=2), floats(count, 4)
     sizes = np.random.default_rng(0).permutation(count) + 1
-    plan_cache.MOST_PLANS = min(plan_cache.MOST_PLANS, count // 10)  # so that it is full in time
+    plan_cache.MOST_PLANS, screens.MOST_SCREENS = count // 10, count // 10  # so that they are full in time
     assert_flat(lambda index: model.predict(x[: sizes[index]]), count)
 
 

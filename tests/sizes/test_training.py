@@ -112,7 +112,7 @@ def test_a_cycle_of_lengths_is_traced_once(monkeypatch):
 
 def test_what_is_kept_for_each_length_is_bounded(monkeypatch):
     monkeypatch.setattr(plan_cache, "MOST_PLANS", 4)
-    monkeypatch.setattr(screens, "MOST_KINDS", 4)
+    monkeypatch.setattr(screens, "MOST_SCREENS", 4)
     model = tagger()
     for length in range(1, 40):
         assert model.predict(floats(2, length, 4)).shape == (2, length, 3)
