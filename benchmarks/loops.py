@@ -1,4 +1,4 @@
-"""Time 100,000 turns over small arrays: nnjit's `while_loop` beside JAX's, with and without a host function."""
+"""Time 100,000 iterations over small arrays: nnjit's `while_loop` beside JAX's, with and without a host function."""
 
 import importlib.util
 import time
@@ -12,7 +12,7 @@ import numpy as np
 import nnjit as nj
 from benchmarks import options, report
 
-TURNS, SIZE = 100_000, 32
+ITERATIONS, SIZE = 100_000, 32
 RANDOM = np.random.default_rng(0)
 START = RANDOM.uniform(0.1, 0.9, SIZE).astype(np.float32)
 MATRIX = (RANDOM.standard_normal((SIZE, SIZE)) / (3 * np.sqrt(SIZE))).astype(np.float32)
@@ -41,7 +41,7 @@ def hosted(xp: Any, x: Any, host: Any) -> Any:
 
 
 class Workload(NamedTuple):
-    turn: Callable[[Any, Any, Any], Any]  # of an array namespace, the state, and the host function
+    body: Callable[[Any, Any, Any], Any]  # of an array namespace, the state, and the host function
     host: Callable[..., Any] = objective
 
 
@@ -54,13 +54,15 @@ WORKLOADS = {
 }
 
 
-def looped(while_loop: Any, turn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: while_loop(lambda state: state[0] < TURNS, lambda state: (state[0] + 1, turn(state[1])), (0, x))[1]
+def looped(while_loop: Any, body: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: while_loop(
+        lambda state: state[0] < ITERATIONS, lambda state: (state[0] + 1, body(state[1])), (0, x)
+    )[1]
 
 
 def with_nnjit(workload: Workload, threads: int) -> Callable[[np.ndarray], Any]:
     host = nj.lift(workload.host, out=nj.Spec((), np.float32))
-    return nj.function(looped(nj.while_loop, lambda x: workload.turn(np, x, host)), "cpu", threads=threads)
+    return nj.function(looped(nj.while_loop, lambda x: workload.body(np, x, host)), "cpu", threads=threads)
 
 
 def with_jax(workload: Workload) -> Callable[[np.ndarray], Any]:
@@ -72,13 +74,13 @@ def with_jax(workload: Workload) -> Callable[[np.ndarray], Any]:
         # Its callbacks get JAX's own arrays, on which NumPy's functions would be slower.
         return jax.pure_callback(lambda x: np.float32(workload.host(np.asarray(x))), jax.ShapeDtypeStruct((), "f4"), x)
 
-    return jax.jit(looped(jax.lax.while_loop, lambda x: workload.turn(jax.numpy, x, host)))
+    return jax.jit(looped(jax.lax.while_loop, lambda x: workload.body(jax.numpy, x, host)))
 
 
-def nanoseconds_a_turn(run: Callable[[np.ndarray], Any]) -> float:
+def nanoseconds_an_iteration(run: Callable[[np.ndarray], Any]) -> float:
     started = time.perf_counter()
     np.asarray(run(START))
-    return (time.perf_counter() - started) * 1e9 / TURNS
+    return (time.perf_counter() - started) * 1e9 / ITERATIONS
 
 
 def main() -> None:
@@ -94,14 +96,14 @@ def main() -> None:
         runs = {"nnjit": with_nnjit(WORKLOADS[name], arguments.threads), "JAX": with_jax(WORKLOADS[name])}
         ours, theirs = (np.asarray(run(START)) for run in runs.values())  # this also compiles both
         np.testing.assert_allclose(ours, theirs, atol=1e-4, err_msg=f"The results of {name} differ.")
-        rounds = [[nanoseconds_a_turn(run) for run in runs.values()] for _ in range(arguments.rounds)]
+        rounds = [[nanoseconds_an_iteration(run) for run in runs.values()] for _ in range(arguments.rounds)]
         times = dict(zip(runs, zip(*rounds, strict=True), strict=True))
         columns = {f"{contender}, ns": report.median_and_range(own) for contender, own in times.items()}
         speed_up = median(times["JAX"]) / median(times["nnjit"])
         rows.append({"Workload": name} | columns | {"Speed-up over JAX": f"{speed_up:.2f}x"})
     print(report.table(rows))
     print(
-        f"\nA turn's median time (and range) in {arguments.rounds} alternating rounds of {TURNS:,} turns, over "
+        f"\nAn iteration's median time (and range) in {arguments.rounds} alternating rounds of {ITERATIONS:,}, over "
         f"{SIZE} floats.\nBoth end in the same state. JAX calls both host functions through `pure_callback`."
     )
 

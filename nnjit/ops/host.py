@@ -13,7 +13,7 @@ import numpy as np
 from nnjit.errors import DataError, DeviceError, ShapeError, TraceError
 from nnjit.graph import Graph, Node, Op, Spec, Value
 from nnjit.graph.spec import NOTHING
-from nnjit.graph.trace import within
+from nnjit.graph.trace import TRACE
 from nnjit.ops.control import Control, Run
 from nnjit.ops.dispatch import plain_array
 
@@ -120,8 +120,11 @@ class HostCall(Op, saved_as="op.host_call"):
 
     def untraced(self, arguments: Sequence[Any]) -> Any:
         """Call the function outside any trace, so that its own use of nnjit adds no nodes to one."""
-        with within(None):
+        token = TRACE.set(None)  # `within` would add a quarter to a short call
+        try:
             return self.callee(*arguments)
+        finally:
+            TRACE.reset(token)
 
     def listed(self, returned: Any) -> Sequence[Any]:
         count, is_tuple = len(self.signature.results), isinstance(returned, tuple | list)

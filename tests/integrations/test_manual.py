@@ -33,6 +33,8 @@ def test_every_released_call_still_works():
         ("x, n=1, *, a=0, b=0", True),
         ("x, n=1, m=2, *, c=0, b=0, a=0", True),
         ("x, n=1, a=0, *, b=0", True),
+        ("x=0, n=1, *, a=0, b=0", True),
+        ("x, n, *, a=0, b=0", False),
         ("x, m=2, n=1, *, a=0, b=0", False),
         ("x, *, n=1, a=0, b=0", False),
         ("x, n=2, *, a=0, b=0", False),

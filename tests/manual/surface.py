@@ -81,6 +81,7 @@ def keeps_working(old, new):
     """Whether every call that the `old` parameters took means the same to the `new` ones."""
     if old is None or new is None:
         return old is None
+    new = [name if (name := text.partition("=")[0]) in old else text for text in new]  # a default may be added
     by_position = old[: old.index("*")] if "*" in old else old
     added = set(new) - set(old)
     is_kept = new[: len(by_position)] == by_position and set(old) - {"*"} <= set(new)
