@@ -55,6 +55,7 @@ def test_a_gradient_equals_finite_differences_of_python(seed, placement):
     above, below = (objective(python, *(point + step * direction)) for step in (1e-6, -1e-6))
     terms = gradient * direction
     assert_close(terms.sum(), (above - below) / 2e-6, TOLERANCE, floor=min(1, np.linalg.norm(terms)))
+    python(*point.astype(float))  # its log was of a point beside this one
     assert_same_calls(program.log, python.log)
 
 

@@ -162,7 +162,7 @@ def test_outs_that_share_memory_are_refused(cuda, counted):
     np.testing.assert_array_equal(gpu.numpy(), [*X, *X])
 
 
-@pytest.mark.parametrize("stream", ["default", 1.0, True, -1, np.zeros(1, int), object()], ids=repr)
+@pytest.mark.parametrize("stream", ["default", 1.0, True, -1, np.zeros(1, int), ...], ids=repr)
 def test_what_is_no_stream_is_refused(counted, stream):
     with pytest.raises(nj.DataError, match="`stream` must be a CUDA stream"):
         counted[0].into((blank(), blank()), X, stream=stream)

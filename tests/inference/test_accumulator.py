@@ -62,6 +62,7 @@ steps = st.tuples(
 def test_any_sequence_of_calls_equals_a_full_predict(call, dtype, width, history):
     model, random = model_of(TwoViews(width), [(FEATURES,)] * 2, dtype=dtype), np.random.default_rng(width)
     accumulator, positions, earlier = model.accumulator(), [np.zeros((2, 1, FEATURES))], []
+    weights = model.state_dict()
     for kind, length, slot, flag in history:
         indices = random.integers(-(kind == REFRESH_SPARSE), FEATURES, length)
         values = random.uniform(-0.5, 0.5, FEATURES if kind == REFRESH else length).astype(dtype)
@@ -81,8 +82,12 @@ def test_any_sequence_of_calls_equals_a_full_predict(call, dtype, width, history
             positions[-1][slot] = values if kind == REFRESH else dense(indices[None], values[None].astype(float))
             positions, earlier = (positions, earlier) if flag else (positions[-1:], [])
         assert depth == len(earlier)
-        expected = model.predict(list(positions[-1][:: -1 if flag else 1]))[0]
-        assert_close(output(accumulator, swap=flag, call=call, dtype=dtype), expected)
+        views = positions[-1][:: -1 if flag else 1]
+        terms = (
+            weights["head.weight"] * np.maximum(views @ weights["first.weight"].T + weights["first.bias"], 0).ravel()
+        )
+        actual, expected = output(accumulator, swap=flag, call=call, dtype=dtype), model.predict(list(views))[0]
+        assert_close(actual, expected, floor=np.linalg.norm(terms, axis=1).max())  # the head's sums cancel
 
 
 @pytest.mark.parametrize(
