@@ -8,10 +8,10 @@ from nnjit.graph import Commit, Constant, Graph, Input, Ref, Value
 from nnjit.ops.control import Control
 
 
-def widened(array: np.ndarray) -> np.ndarray:
-    """A copy, in float64 if it holds floats."""
+def widened(array: np.ndarray, copy: bool = True) -> np.ndarray:
+    """The array, in float64 if it holds floats."""
     array = np.asarray(array)
-    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
+    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype, copy=copy)
 
 
 def interpret(
@@ -22,7 +22,7 @@ def interpret(
 ) -> list[np.ndarray]:
     """The outputs of `graph`, or other `values` of it. Its commits replace entries of `variables`."""
     values = graph.outputs if values is None else values
-    arrays = {value: widened(array) for value, array in zip(graph.inputs, inputs, strict=True)}
+    arrays = {value: widened(array, copy=False) for value, array in zip(graph.inputs, inputs, strict=True)}
     committed: dict[Ref, np.ndarray] = {}
 
     def run(inner: Graph, inputs: Sequence[np.ndarray], values: Sequence[Value]) -> list[np.ndarray]:

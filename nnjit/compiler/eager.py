@@ -68,12 +68,13 @@ def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[
         trace.new_key = lambda shape: key_of(constant(secrets.randbits(63)))
         inputs = [placeholder(Spec(array.shape, array.dtype)) for array in arrays]
         returned = function(*inputs)
-    outputs = returned if isinstance(returned, tuple | list) else [returned]
-    for output in outputs:
-        if not isinstance(output, Value):
-            kind = type(output).__name__
-            raise TraceError(f"The function must compute its result from its arguments, but gave a {kind}.")
-        output.require_in_reach()
+        outputs = returned if isinstance(returned, tuple | list) else [returned]
+        for output in outputs:
+            if not isinstance(output, Value):
+                kind = type(output).__name__
+                raise TraceError(f"The function must compute its result from its arguments, but gave a {kind}.")
+            output.require_in_reach()
+            output.require_unchanged()
     return Graph(inputs, outputs, trace.effects), outputs is not returned
 
 

@@ -17,6 +17,7 @@ from nnjit.compiler import new_engine
 from nnjit.compiler.engine import Runnable
 from nnjit.compiler.pool import ObjectPool
 from nnjit.data.arrays import Names, downloaded
+from nnjit.data.stored import StoredArray
 from nnjit.errors import DataError
 from nnjit.graph import Graph, Spec, Value, placeholder, scope
 from nnjit.nn.constraints import Constraint
@@ -54,7 +55,11 @@ class Column:
 
     @property
     def gpu(self) -> str | None:
-        return None if isinstance(self.array, np.ndarray) else canonical(f"cuda:{self.array.owner.device_index}")
+        return (
+            None
+            if isinstance(self.array, np.ndarray | StoredArray)
+            else canonical(f"cuda:{self.array.owner.device_index}")
+        )
 
     @property
     def form(self) -> Form:

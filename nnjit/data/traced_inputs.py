@@ -14,6 +14,7 @@ from nnjit.graph import Spec, Value, constant
 from nnjit.graph.trace import at_users_line
 from nnjit.nn.constraints import convertible
 from nnjit.nn.network import Network, row_of
+from nnjit.ops.dispatch import as_value
 from nnjit.ops.elementwise import cast
 
 
@@ -44,7 +45,7 @@ def _as_batch(given: Any, sample: Spec, name: str) -> Value:
         sample = checked_sample(name, given.shape, sample)
         if given.dtype.kind not in {"f": "bif", "i": "bi", "b": "b"}[sample.dtype.kind]:
             raise DataError(at_users_line(f"`{name}` must be {sample.dtype}, but it is {given.dtype}; use `astype`."))
-        value = given.current()
+        value = as_value(given)
     else:
         column = Column(name, host_array(given, name), sample)
         column.row = sample = checked_sample(name, column.array.shape, sample)

@@ -23,6 +23,7 @@ class Closure:
         effects: Sequence[Node],
         owns: Callable[[Node], bool],
     ) -> None:
+        outputs = [value.current() for value in outputs]
         self.parameters, self.outputs, self.effects = parameters, outputs, effects
         nodes, captured, given = set(effects), set[Value](), set(parameters)
         pending = [*outputs, *(value for node in effects for value in node.inputs)]

@@ -21,7 +21,7 @@ class Graph:
     """The nodes that `outputs` and `effects` depend on, in the order in which they run."""
 
     def __init__(self, inputs: Iterable[Value], outputs: Iterable[Value], effects: Iterable[Node] = ()) -> None:
-        self.inputs, self.outputs, self.effects = tuple(inputs), tuple(outputs), tuple(effects)
+        self.inputs, self.outputs, self.effects = tuple(inputs), tuple([x.current() for x in outputs]), tuple(effects)
         self.nodes = ancestors([*(value.node for value in (*self.inputs, *self.outputs)), *self.effects])
         declared = {value.node for value in self.inputs}
         if any(isinstance(node.op, Input) and node not in declared for node in self.nodes):

@@ -6,17 +6,19 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from nnjit.errors import ShapeError, TraceError
-from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS, traced_ufunc, untraceable
+from nnjit.graph.advice import missing_attribute
+from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS, called, traced_ufunc, untraceable
+from nnjit.graph.places import Place, Write
 from nnjit.graph.size import Size
 from nnjit.graph.spec import Shape, Spec
-from nnjit.graph.trace import TRACE, at_users_line, within
+from nnjit.graph.trace import TRACE, at_users_line, quoted, users_place, within
 
 if TYPE_CHECKING:
     from nnjit.graph.op import Op
@@ -58,15 +60,22 @@ def detached() -> Iterator[None]:
 
 
 class Node:
-    """One use of an op. Nodes never change, and run in the order in which they were made."""
+    """One use of an op. Nodes never change, and run in the order in which they were made.
+
+    Attributes:
+        origin: in a net, the user's line that made it.
+    """
 
     def __init__(self, op: Op, inputs: Sequence[Value], where: Scope | None = None) -> None:
         self.op, self.inputs = op, tuple([value.current() for value in inputs])
         self.scope = where or _scope.get()
         self.serial = next(_serials)
         self.trace = None if op.is_shared else TRACE.get()
+        self.origin = users_place() if self.trace and self.trace.is_template else None
         for value in self.inputs:
             value.require_in_reach()
+        for value in inputs if self.trace and self.trace.writes else ():
+            value.require_unchanged()
         try:
             specs = op.infer(*(value.spec for value in inputs))
         except ShapeError as error:
@@ -101,6 +110,9 @@ class Node:
 class Value(NDArrayOperatorsMixin):
     """An array that a graph will compute. `==` compares elements, so look values up in sets, not in lists."""
 
+    _memory: Place | None = None  # once it has a view, or is one, or has been written to
+    _writes_seen = 0  # how many of the writes to that memory it has in it
+
     def __init__(self, spec: Spec, node: Node) -> None:
         self.spec, self.node = spec, node
 
@@ -126,12 +138,18 @@ class Value(NDArrayOperatorsMixin):
         raise TraceError(at_users_line(f"{self!r} is neither an `nj.Variable` nor a buffer, so it cannot be assigned."))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
-        return traced_ufunc(ufunc, method, operands, options)(*operands)
+        result = traced_ufunc(ufunc, method, operands, options)(*operands)
+        return operands[0]._overwritten(result) if options and isinstance(operands[0], Value) else result
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *arguments: Any, **options: Any) -> NoReturn:
+        name = function.__name__
+        raise TraceError(at_users_line(f"PyTorch's `{name}` cannot be traced; use nnjit's layers and `nj.ops`."))
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Value:
         if function.__name__ not in ARRAY_FUNCTIONS:
             raise untraceable(f"numpy.{function.__name__}")
-        return ARRAY_FUNCTIONS[function.__name__](*args, **kwargs)
+        return called(function.__name__, ARRAY_FUNCTIONS[function.__name__], *args, **kwargs)
 
     def __getitem__(self, index: Any) -> Value:
         return ARRAY_FUNCTIONS["getitem"](self, index)
@@ -149,8 +167,46 @@ class Value(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name not in ARRAY_METHODS:
-            raise AttributeError(f"A traced value has no attribute {name!r}; see `nnjit.ops`.")
-        return ARRAY_METHODS[name].__get__(self)
+            raise missing_attribute(name)
+        method = ARRAY_METHODS[name]
+        return method.__get__(self) if isinstance(method, property) else partial(called, name, method, self)
+
+    def viewed_as(self, result: Value, view: Callable[[np.ndarray], np.ndarray]) -> Value:
+        """`result`, noted to lie in this value's memory as `view` of an array would."""
+        viewer = Alias(result.current())
+        viewer._memory, viewer._writes_seen = Place(result.shape, self._own_memory(), view), self._writes_seen
+        return viewer
+
+    def _own_memory(self) -> Place:
+        self._memory = self._memory or Place(self.shape)
+        return self._memory
+
+    def _overwritten(self, result: Value) -> Value:
+        """What `self += y` gives, where `result` is `self + y`."""
+        if (trace := TRACE.get()) is None or not trace.follows_writes:
+            return result
+        if (place := self._own_memory()).base.is_state:
+            raise TraceError(
+                at_users_line("A variable or a buffer cannot be changed in place; write `v.assign(v + x)`.")
+            )
+        writes = trace.writes[place.base] = (*trace.writes.get(place.base, ()), Write(place, quoted(users_place())))
+        new = Alias((result.astype(self.dtype) if result.dtype.kind == self.dtype.kind else result).current())
+        if new.spec == self.spec:  # if not, NumPy would refuse, and it is simply a new array
+            new._memory, new._writes_seen = place, len(writes)
+        return new
+
+    def require_unchanged(self) -> None:
+        """Raise if, in NumPy, an operation in place would have changed this value since it was made."""
+        if self._memory and (trace := TRACE.get()) and trace.follows_writes:
+            for write in trace.writes.get(self._memory.base, ())[self._writes_seen :]:
+                if write.place.overlaps(self._memory):
+                    raise TraceError(
+                        at_users_line(
+                            f"In NumPy, this line would have changed {self!r} in place:{write.line}\nA traced value "
+                            "never changes. Write `y = y + z` there in place of `y += z` or `out=y`, and use the new "
+                            "`y` if that is what is meant here:"
+                        )
+                    )
 
     def require_in_reach(self) -> None:
         if (trace := self.node.trace) and trace.is_sealed:
@@ -186,3 +242,24 @@ class Value(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<{self.spec} from {self.node}>"
+
+
+class Alias(Value):
+    """Another object for a value, which the graph does not tell from it."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value.spec, value.node)
+        self._value = value
+
+    def current(self) -> Value:
+        return self._value
+
+
+def _rebinding_scalars(operator: Callable[[Value, Any], Any]) -> Callable[[Value, Any], Any]:
+    """NumPy's scalars are immutable, so for one `x += y` is `x = x + y`."""
+    return lambda x, y: operator(x, y) if x.ndim or x._own_memory().is_state else NotImplemented
+
+
+for _name in vars(NDArrayOperatorsMixin):
+    if _name.startswith("__i") and f"__{_name[3:]}" in vars(NDArrayOperatorsMixin):
+        setattr(Value, _name, _rebinding_scalars(getattr(Value, _name)))

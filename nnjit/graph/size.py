@@ -203,8 +203,9 @@ def refuse_branch(sizes: Iterable[Size]) -> NoReturn:
 def refuse_number(sizes: Iterable[Size]) -> NoReturn:
     _refuse(
         sizes,
-        "it cannot become a Python number. Use `nj.ops.arange` or `nj.scan` for `range`, and operators or NumPy's "
-        "functions, such as `np.sqrt`, for those of `math`",
+        "it cannot become a Python number. Use `nj.ops.broadcast_to(0.0, shape)` for `np.zeros(shape)` and the like, "
+        "`nj.ops.arange` or `nj.scan` for `range`, and operators or NumPy's functions, such as `np.sqrt`, for those "
+        "of `math`",
     )
 
 

@@ -10,10 +10,9 @@ import functools
 from collections import defaultdict
 from typing import Any, NoReturn
 
-import numpy as np
-
 from nnjit.errors import TraceError
 from nnjit.graph.node import Node, Value
+from nnjit.graph.places import Place, StatePlace
 from nnjit.graph.sources import Ref, placeholder
 from nnjit.graph.spec import Spec
 from nnjit.graph.trace import TRACE, Trace, at_users_line, enclosing, within
@@ -36,10 +35,8 @@ class Mutable(Value):
     def current(self) -> Value:
         return frame_for(self).read(self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
-        if any(isinstance(out, Mutable) for out in options.get("out", ())):
-            raise TraceError(at_users_line(f"{self!r} cannot be changed by an operator; write `v.assign(v + x)`."))
-        return super().__array_ufunc__(ufunc, method, *operands, **options)
+    def _own_memory(self) -> Place:
+        return StatePlace(self.shape)
 
     def _refuse(self, use: str, advice: str) -> NoReturn:
         frame_for(self)  # outside a trace, its advice is the right one

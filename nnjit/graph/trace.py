@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
+import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,12 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nnjit.errors import TraceError
+
 if TYPE_CHECKING:
     from nnjit.graph.node import Node, Value
+    from nnjit.graph.places import Place, Write
     from nnjit.graph.spec import Shape
     from nnjit.graph.state import Frame
 
-LIBRARIES = tuple(Path(file).parent for file in (Path(__file__).parent, np.__file__))
+LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, np.__file__))
 
 
 class Key(NamedTuple):
@@ -35,14 +41,16 @@ class Trace:
 
     Attributes:
         owner: in words, the function, branch or loop whose values these are.
-        outer: the trace around a branch or a loop, from which it inherits the last four attributes.
+        outer: the trace around a branch or a loop, from which it inherits the last six attributes.
         iteration: in a loop, the number of the iteration.
         is_conditional: whether it depends on the data if this code runs.
         is_read_only: whether nothing but its results can come out, so that it must change no state.
         is_template: whether the graph is kept to be replayed, in a mode and at sizes that are not known yet.
-        floats: the dtype of fractions that are computed from sizes, such as `1 / x.shape[1]`.
+        floats: the dtype of fractions that are computed from no floats, such as `count / 4`: in a net, the model's.
         frame: what each variable holds, where variables may be used.
         new_key: gives the key for one more random array of a shape, where there is a source of them.
+        writes: the operations in place so far, by the array that they would change in NumPy. See `places`.
+        follows_writes: whether to note those, and to refuse what they would have changed.
     """
 
     def __init__(self, owner: str | None, outer: Trace | None) -> None:
@@ -54,6 +62,8 @@ class Trace:
         self.floats: np.dtype = outer.floats if outer else np.dtype(np.float64)
         self.frame: Frame | None = outer.frame if outer else None
         self.new_key: Callable[[Shape], Key] | None = outer.new_key if outer else None
+        self.writes: dict[Place, tuple[Write, ...]] = dict(outer.writes) if outer else {}
+        self.follows_writes: bool = outer.follows_writes if outer else True
 
 
 TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -76,6 +86,9 @@ def tracing(owner: str | None = None) -> Iterator[Trace]:
     try:
         with within(trace):
             yield trace
+    except TypeError as error:
+        _explain_call_of_size(error)
+        raise
     finally:
         trace.is_sealed = owner is not None
 
@@ -93,9 +106,33 @@ def iterations() -> list[Value]:
     return [trace.iteration for trace in enclosing() if trace.iteration is not None]
 
 
+def net_floats() -> np.dtype:
+    """The model's dtype in a net or its loss. Anywhere else float64, as in NumPy."""
+    return trace.floats if (trace := TRACE.get()) else np.dtype(np.float64)
+
+
+def users_place() -> tuple[str, int] | None:
+    """The file and the number of the innermost line of the stack that is not nnjit's or NumPy's."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not frame.f_code.co_filename.startswith(LIBRARIES):
+            return frame.f_code.co_filename, number
+    return None
+
+
+def quoted(place: tuple[str, int] | None) -> str:
+    """The line at `place`, to go below a message."""
+    return f"\n  {place[0]}:{place[1]}: {linecache.getline(*place).strip()}".removesuffix(": ") if place else ""
+
+
 def at_users_line(message: str) -> str:
-    """`message`, and then the innermost line of the stack that is not nnjit's or NumPy's."""
-    for frame in reversed(traceback.extract_stack()):
-        if not any(map(Path(frame.filename).is_relative_to, LIBRARIES)):
-            return f"{message}\n  {frame.filename}:{frame.lineno}: {frame.line or frame.name}"
-    return message
+    return message + quoted(users_place())
+
+
+def _explain_call_of_size(error: TypeError) -> None:
+    """Raise a better error if this one is from `x.size(0)`, which Python reports as a call of a number."""
+    frame, number = list(traceback.walk_tb(error.__traceback__))[-1]
+    if "size" in frame.f_code.co_names and str(error) in (
+        f"'{kind}' object is not callable" for kind in ("int", "Size")
+    ):
+        advice = "`x.size` is the number of elements, as in NumPy. For `x.size(0)` write `x.shape[0]`."
+        raise TraceError(advice + quoted((frame.f_code.co_filename, number))) from None

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from nnjit.backends.cpu.intrinsics import WORD
 from nnjit.errors import DataError, ShapeError
-from nnjit.ops.dispatch import plain_array
+from nnjit.support.arrays import plain_array
 
 DTYPES = tuple(map(np.dtype, ("f4", "f8", "?", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")))
 FLOAT32, FLOAT64, BOOL, INT64 = range(4)  # kinds: places in `DTYPES`. Those from INT64 on are integers.

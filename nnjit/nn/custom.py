@@ -15,6 +15,9 @@ from nnjit.nn.module import Module
 from nnjit.nn.optim import Custom, checked_overrides
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import Formula
+from nnjit.scalar.formula import retraced
+
+RATES = "lr", "lr_scale"  # the overrides that are not options of an optimizer's rule
 
 
 class Decorated:
@@ -39,7 +42,7 @@ class Decorated:
         formula = scalar.trace(self.function, self.arity, **self._options(args, kwargs))
         if len(formula.results) != 1:
             raise TraceError(f"`{formula.name}` must return one number, but it returns {len(formula.results)}.")
-        return Formula.trace(lambda *xs: formula(*xs) * 1, self.arity, formula.name)  # a test counts as 0 or 1
+        return formula
 
 
 class Activation(Module):
@@ -47,7 +50,7 @@ class Activation(Module):
         self.formula, self.device = formula, device
 
     def forward(self, x: Value) -> Value:
-        return elementwise(self.formula, x, name=self.formula.name)
+        return elementwise(retraced(self.formula), x, name=self.formula.name)
 
     def __repr__(self) -> str:
         return f"{self.formula.name}()"
@@ -133,8 +136,8 @@ class optimizer:
             default = self.parameters["lr"].default if "lr" in self.parameters else 0.0
             lr = Custom.lr if default is inspect.Parameter.empty else default
         changes = {
-            path: {"rule": self._rule(options | {name: value for name, value in own.items() if name != "lr"})}
-            | ({"lr": own["lr"]} if "lr" in own else {})
+            path: {"rule": self._rule(options | {name: value for name, value in own.items() if name not in RATES})}
+            | {name: value for name, value in own.items() if name in RATES}
             for path, own in checked_overrides("overrides", overrides or {}).items()
         }
         return Custom(
@@ -153,7 +156,7 @@ class optimizer:
             given = dict(zip(arrays, (weight, gradient, *state), strict=True)) | {key: scalars[key] for key in asked}
             return function(**given, **options)
 
-        rule = scalar.trace(in_our_order, 2 + len(arrays), name)
+        rule = scalar.trace(in_our_order, 2 + len(arrays), name, 1)
         if len(rule.results) != len(arrays) - 1:
             expected = ", ".join([arrays[0], *arrays[2:]])
             raise TraceError(f"`{name}` must return the new {expected}, but it returns {len(rule.results)} numbers.")

@@ -286,8 +286,9 @@ class OfArrays(Loss):
         with tracing() as trace:
             trace.is_template, trace.floats = True, rows[0].dtype
             terms = self.function(*inputs)
-        if not isinstance(terms, Value) or terms.dtype.kind != "f":
-            raise TraceError(f"The loss `{self.name}` must compute floats from its arguments, but it gave {terms!r}.")
+            if not isinstance(terms, Value) or terms.dtype.kind != "f":
+                raise TraceError(f"The loss `{self.name}` must compute floats from its arguments, but gave {terms!r}.")
+            terms.require_unchanged()
         if terms.shape[:1] != (BATCH,) or any(map(has_batch, terms.shape[1:])):
             raise ShapeError(f"The loss `{self.name}` must give one value a row, but it gave the shape {terms.shape}.")
         return Graph(inputs, [terms], trace.effects)

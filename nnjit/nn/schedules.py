@@ -125,7 +125,7 @@ def as_rate(name: str, given: object) -> Rate:
         return given
     if not callable(given):
         return non_negative(name, given)
-    formula = scalar.trace(given, 1)
+    formula = scalar.trace(given, 1, None, 0)
     if len(formula.results) != 1:
         raise DataError(f"A schedule must give one number, but `{formula.name}` gives {len(formula.results)}.")
     return Traced(formula)

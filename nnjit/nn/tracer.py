@@ -14,7 +14,8 @@ import numpy as np
 from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import BATCH, Graph, Ref, Spec, Value, placeholder, scope
-from nnjit.graph.node import detached
+from nnjit.graph.node import Alias, detached
+from nnjit.graph.places import Place, StatePlace
 from nnjit.graph.size import Length, has_batch, is_free, when_long
 from nnjit.graph.spec import Shape
 from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
@@ -28,14 +29,11 @@ from nnjit.ops.shape import Transpose
 from nnjit.support.options import whole_length
 
 
-class TracedBuffer(Value):
+class TracedBuffer(Alias):
     """What `Module.buffer` gives."""
 
-    def __init__(self, read: Value) -> None:
-        super().__init__(read.spec, read.node)
-
-    def current(self) -> Value:
-        return self.node.output
+    def _own_memory(self) -> Place:
+        return StatePlace(self.shape)
 
     def assign(self, value: Any) -> None:
         for trace in enclosing():
@@ -75,10 +73,10 @@ class Tracer:
                 trace.is_template, trace.new_key, trace.floats = True, self.new_key, self.dtype
                 inputs = [placeholder(sample.with_shape((BATCH, *sample.shape))) for sample in samples]
                 returned = net(*inputs)
+                is_listed = isinstance(returned, tuple | list)
+                outputs = _checked_outputs(net, list(returned) if is_listed else [returned])
         finally:
             TRACER.reset(token)
-        is_listed = isinstance(returned, tuple | list)
-        outputs = _checked_outputs(net, list(returned) if is_listed else [returned])
         return Graph(inputs, outputs, trace.effects), is_listed
 
     def call(self, module: Module, method: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
@@ -195,6 +193,7 @@ def _checked_outputs(net: Module, outputs: list[Any]) -> list[Value]:
         if not isinstance(output, Value):
             raise TraceError(f"{name} must return a traced value or a tuple of them, but it gave {output!r}.")
         output.require_in_reach()
+        output.require_unchanged()
         if output.shape[:1] != (BATCH,) or any(map(has_batch, output.shape[1:])):
             is_cut = any(has_batch(length) and length != BATCH for length in output.shape[:1])
             hint = " To slice each sample, skip the batch axis, as in x[:, 1:]." * is_cut

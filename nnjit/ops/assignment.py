@@ -7,7 +7,7 @@ import numpy as np
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value, constant
 from nnjit.graph.trace import at_users_line
-from nnjit.ops.dispatch import as_array
+from nnjit.ops.dispatch import as_array, as_value
 from nnjit.ops.elementwise import cast
 from nnjit.ops.reduce import broadcast_to
 
@@ -17,7 +17,7 @@ def assignable(target: Value, given: Any) -> Value:
     if not isinstance(given, Value):
         return constant(checked_contents(target, given), target.dtype)
     _check(target, given)
-    return broadcast_to(cast(given.current(), target.dtype), target.shape)
+    return broadcast_to(cast(as_value(given), target.dtype), target.shape)
 
 
 def checked_contents(target: Value, given: Any) -> np.ndarray:

@@ -10,11 +10,12 @@ from numpy.typing import DTypeLike
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.conditions import agree
+from nnjit.graph.node import Alias
 from nnjit.graph.size import Length, has_batch
 from nnjit.graph.sources import Arange
 from nnjit.graph.spec import Shape, broadcast_shapes
 from nnjit.ops import reduce
-from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array, as_value
+from nnjit.ops.dispatch import DTYPES, Eager, array_function, as_array, as_value, constant_beside, gives_view
 from nnjit.ops.elementwise import Map, cast
 from nnjit.ops.shape import reshape
 from nnjit.scalar import Formula
@@ -57,13 +58,14 @@ def arange(stop: Length) -> Any:
     return positions(stop) if isinstance(stop, Size) else np.arange(whole_length("stop", stop, least=0))
 
 
+@gives_view(np.broadcast_to)
 def broadcast_to(x: Any, shape: Any) -> Any:
     """`x`, repeated along new leading axes and along those of length 1."""
     shape = checked_shape(shape)
     if isinstance(x, Value | Size):
         return _broadcast(as_value(x), shape)
     if any(isinstance(length, Size) for length in shape):
-        return _broadcast(constant(as_array(x, "x")), shape)
+        return _broadcast(constant_beside(as_array(x, "x"), ()), shape)
     return Eager.run(functools.partial(_broadcast, shape=shape), as_array(x, "x"))
 
 
@@ -106,4 +108,6 @@ def ones_like(x: Value, dtype: DTypeLike | None = None) -> Value:
 def astype(x: Value, dtype: DTypeLike) -> Value:
     """`x` as bool, int64, float32 or float64. A float becomes an integer by rounding toward zero, if it fits."""
     dtype = checked_dtype(dtype)
-    return x != 0 if dtype.kind == "b" and x.dtype.kind != "b" else cast(x, dtype)
+    if x.dtype == dtype:
+        return Alias(x)  # NumPy makes a copy
+    return x != 0 if dtype.kind == "b" else cast(x, dtype)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.ma import MaskedArray
 
 from nnjit.errors import DataError
 from nnjit.graph import Size, Value, constant
+from nnjit.graph.advice import bad_arguments
+from nnjit.graph.places import with_example_sizes, writes_ignored
 from nnjit.graph.sources import SizeOf
+from nnjit.graph.trace import TRACE, net_floats
 from nnjit.scalar import Scalar
+from nnjit.scalar.expression import as_expression, probing
+from nnjit.support.arrays import plain_array
 
 DTYPES = tuple(map(np.dtype, ("bool", "int64", "float32", "float64")))
 
@@ -21,16 +25,6 @@ DTYPES = tuple(map(np.dtype, ("bool", "int64", "float32", "float64")))
 class Eager:
     run: ClassVar[Callable[..., Any]]
     """`run(function, *arrays)` traces, plans and runs a function. The compiler, a layer above, sets it."""
-
-
-def plain_array(data: Any, name: str) -> np.ndarray:
-    """`data` as an array, in its own dtype."""
-    if isinstance(data, MaskedArray):
-        raise DataError(f"`{name}` is a masked array, whose mask would be ignored; fill it first.")
-    try:
-        return np.asarray(data)
-    except ValueError as error:
-        raise DataError(f"`{name}` is not a rectangular array: {error}") from None
 
 
 def as_array(data: Any, name: str) -> np.ndarray:
@@ -49,7 +43,23 @@ def as_value(operand: Any) -> Value:
     """A value, a symbolic size or an array as a value."""
     if isinstance(operand, Size):
         return SizeOf(operand)()
-    return operand.current() if isinstance(operand, Value) else constant(operand)
+    if not isinstance(operand, Value):
+        return constant(operand)
+    operand.require_unchanged()
+    return operand.current()
+
+
+def constant_beside(array: np.ndarray, operands: Iterable[Any]) -> Value:
+    """An operand that is a plain array, as a constant. In a net it makes no result wider than the model's dtype."""
+    if array.dtype.kind != "f" or not _is_in_net():
+        return constant(array)
+    floats = (x.dtype for x in operands if isinstance(x, Value) and x.dtype.kind == "f")
+    with np.errstate(over="ignore"):
+        return constant(array, np.result_type(min(array.dtype, net_floats(), key=DTYPES.index), *floats))
+
+
+def _is_in_net() -> bool:
+    return (trace := TRACE.get()) is not None and trace.is_template
 
 
 def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
@@ -67,22 +77,53 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
 
         @functools.wraps(function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            bound = signature.bind(*args, **kwargs).arguments
-            given = {name: x.current() if isinstance(x, Value) else x for name, x in bound.items()}
+            try:
+                bound = signature.bind(*args, **kwargs).arguments
+            except TypeError as error:
+                raise bad_arguments(function.__name__, error, kwargs) from None
+            given = {name: as_value(x) if isinstance(x, Value) else x for name, x in bound.items()}
+            if probing.get():
+                given |= {name: Scalar(as_expression(given[name])) for name in operands if given.get(name) is not None}
             if any(isinstance(argument, Scalar) for argument in given.values()):
                 return function(**given)  # within a scalar function, where the element-wise ones work too
+            traced = any(isinstance(argument, Value | Size) for argument in given.values())
+            if numbers and traced and _is_in_net():
+                given |= {name: float(x) for name in operands if isinstance(x := given.get(name), np.float64)}
             given |= {
                 name: as_value(size) for name in operands if isinstance(size := given.get(name), Size) and not numbers
             }
             names = [name for name in operands if is_data(given.get(name))]
-            traced = any(isinstance(argument, Value | Size) for argument in given.values())
             arrays = {name: as_array(given[name], name) for name in names or ([] if traced else operands[:1])}
 
             def call(*values: Value) -> Value:
                 return function(**given | dict(zip(arrays, values, strict=True)))
 
-            return call(*map(constant, arrays.values())) if traced else Eager.run(call, *arrays.values())
+            if not traced:
+                return Eager.run(call, *arrays.values())
+            with writes_ignored():
+                return call(*(constant_beside(array, given.values()) for array in arrays.values()))
 
         return dispatch
+
+    return decorate
+
+
+def gives_view(in_numpy: Callable[..., np.ndarray]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Mark a function of `x` whose result would share memory with it. `in_numpy` takes the same arguments in order."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def viewing(x: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (isinstance(x, Value) and (trace := TRACE.get()) and trace.follows_writes):
+                return function(x, *args, **kwargs)
+
+            def view(array: np.ndarray) -> np.ndarray:
+                _, *settings = inspect.signature(function).bind(array, *args, **kwargs).args
+                return in_numpy(array, *with_example_sizes(settings))
+
+            with writes_ignored():  # only the part that the view covers matters, and only once it is used
+                return x.viewed_as(function(x, *args, **kwargs), view)
+
+        return viewing
 
     return decorate

@@ -8,11 +8,12 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from nnjit.errors import ShapeError
+from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Node, Op, Size, Spec, Value
+from nnjit.graph.node import Alias
 from nnjit.graph.size import refuse_branch, refuse_number
 from nnjit.graph.spec import broadcast_shapes
-from nnjit.graph.trace import TRACE
+from nnjit.graph.trace import at_users_line, net_floats
 from nnjit.ops.dispatch import as_value
 from nnjit.ops.reduce import broadcast_to, sum_to
 from nnjit.scalar import Formula, Scalar, where
@@ -74,15 +75,12 @@ def indicator(test: Callable[..., Any], dtype: np.dtype, *operands: Value) -> Va
     return Map(Formula.trace(lambda *xs: where(test(*xs), 1, 0), len(operands), "indicator"), dtype)(*operands)
 
 
-class OfSizes(Value):
+class OfSizes(Alias):
     """A fraction or a truth value that follows from symbolic sizes alone. Its errors name them."""
 
     def __init__(self, value: Value, sizes: Sequence[Size]) -> None:
-        super().__init__(value.spec, value.node)
+        super().__init__(value)
         self._sizes = sizes
-
-    def current(self) -> Value:
-        return self.node.output
 
     def __bool__(self) -> NoReturn:
         refuse_branch(self._sizes)
@@ -93,10 +91,16 @@ class OfSizes(Value):
     __int__ = __index__ = __float__
 
 
-def elementwise(function: Callable[..., Any], *operands: Value | Size | float | None, name: str | None = None) -> Value:
+def elementwise(
+    function: Callable[..., Any],
+    *operands: Value | Size | float | None,
+    name: str | None = None,
+    integral: bool | None = None,
+) -> Value:
     """Apply a scalar function to values and numbers, in the widest float dtype among the values.
 
-    Without floats it works in int64 if it can, else in float64; with a symbolic size, in the model's dtype.
+    Without floats it works in int64 if it is `integral`, which by default it is if it can be. If not, the result is
+    float64, or in a net of the model's dtype.
     """
     if any(isinstance(operand, Scalar) for operand in operands):
         return function(*operands)
@@ -108,11 +112,28 @@ def elementwise(function: Callable[..., Any], *operands: Value | Size | float | 
         return function(*(next(remaining) if isinstance(x, Value | Size) else x for x in operands))
 
     formula = Formula.trace(of_values, len(values), name or function.__name__.strip("_"))
+    if integral is None:
+        integral = formula.integral and not any(isinstance(operand, float) for operand in operands)
     floats = [value.dtype for value in values if value.dtype.kind == "f"]
-    integral = formula.integral and not any(isinstance(operand, float) for operand in operands)
-    fractions = trace.floats if sizes and (trace := TRACE.get()) else np.float64
-    result = Map(formula, np.result_type(*floats) if floats else np.dtype(np.int64 if integral else fractions))(*values)
+    dtype = np.result_type(*floats) if floats else np.dtype(np.int64) if integral else net_floats()
+    if dtype.kind == "i":
+        _require_int64_constants(formula)
+    is_test = formula.results[0].boolean
+    has_integers = any(isinstance(operand, Value) and operand.dtype.kind == "i" for operand in operands)
+    # float32 holds integers only up to 2**24.
+    if dtype.kind == "f" and ((has_integers and (is_test or not floats)) or formula.is_bitwise):
+        result = Map(formula, np.dtype(np.float64))(*values)
+        result = result if is_test else cast(result, dtype)
+    else:
+        result = Map(formula, dtype)(*values)
     return OfSizes(result, sizes) if sizes and len(sizes) == len(values) else result
+
+
+def _require_int64_constants(formula: Formula) -> None:
+    for number in (int(term.value) for term in formula.terms if term.kind == "constant"):
+        if not -(2**63) <= number < 2**63:
+            same_bits = f" The int64 with those 64 bits is {number - 2**64}." * (0 < number < 2**64)
+            raise DataError(at_users_line(f"{number} does not fit in int64.{same_bits}"))
 
 
 @dataclass(frozen=True)

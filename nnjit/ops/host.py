@@ -15,7 +15,7 @@ from nnjit.graph import Graph, Node, Op, Spec, Value
 from nnjit.graph.spec import NOTHING
 from nnjit.graph.trace import TRACE
 from nnjit.ops.control import Control, Run
-from nnjit.ops.dispatch import plain_array
+from nnjit.support.arrays import plain_array
 
 Link = Literal["cpu", "cuda", "grad"]
 

@@ -65,8 +65,11 @@ class Take(Lookup, saved_as="op.take"):
         return IndexRange(indices, -1 * table.shape[self.axis] if self.wraps else 0, table.shape[self.axis])
 
     def reference(self, table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        extended = np.insert(table, table.shape[self.axis], missing(table.dtype), self.axis)
-        return extended.take(_rows(indices, table.shape[self.axis], self.wraps), self.axis)
+        before, length, after = table.shape[: self.axis], table.shape[self.axis], table.shape[self.axis + 1 :]
+        rows, whole = _rows(indices, length, self.wraps).reshape(-1), (slice(None),) * self.axis
+        taken = np.full((*before, len(rows), *after), missing(table.dtype))
+        taken[*whole, rows < length] = table[*whole, rows[rows < length]]
+        return taken.reshape((*before, *indices.shape, *after))
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         table, indices = node.inputs

@@ -1,6 +1,5 @@
 """What makes a traced value pass for an array: its methods, and NumPy's own functions when they are given one."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -37,12 +36,12 @@ FUNCTIONS_ONLY = (
 )
 
 ARRAY_FUNCTIONS.update({function.__name__: function for function in (*METHODS_TOO, *FUNCTIONS_ONLY)})
-ARRAY_FUNCTIONS.update({name: operator.attrgetter(name) for name in ("shape", "ndim", "size")}, amax=max, amin=min)
+ARRAY_FUNCTIONS.update(amax=max, amin=min, shape=lambda x: x.shape, ndim=lambda x: x.ndim, size=lambda x: x.size)
 
 ARRAY_METHODS.update(
     {function.__name__: function for function in METHODS_TOO},
     clip=lambda x, *bounds, **named: ARRAY_FUNCTIONS["clip"](x, *bounds, **named),
-    copy=lambda x: x.current(),
+    copy=lambda x: astype(x, x.dtype),
     round=lambda x, decimals=0: ARRAY_FUNCTIONS["round"](x, decimals),
     reshape=_spread(reshape),
     transpose=_spread(transpose),

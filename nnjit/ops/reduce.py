@@ -14,6 +14,7 @@ from nnjit.graph import Node, Op, Spec, Value, constant
 from nnjit.graph.conditions import at_least, same_shape
 from nnjit.graph.size import Length
 from nnjit.graph.spec import broadcast_shapes
+from nnjit.graph.trace import net_floats
 from nnjit.ops.checks import Axes, listed_axes, normal_axis, require_axes, require_floats
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.shape import reshape
@@ -114,9 +115,10 @@ def _with_unit_axes(reduced: Value, x: Value, axes: tuple[int, ...]) -> Value:
 
 def _reduce(kind: Kind, x: Value, axis: Axes, keepdims: bool) -> Value:
     axes = tuple(sorted(listed_axes(kind, axis, x.ndim)))
-    if x.dtype.kind != "f":
-        x = x.astype(np.float64 if kind == "mean" else np.int64)
-    reduced = Reduce(kind, axes)(x)
+    if x.dtype.kind == "f" or kind != "mean":
+        reduced = Reduce(kind, axes)(x if x.dtype.kind == "f" else x.astype(np.int64))
+    else:
+        reduced = Reduce(kind, axes)(x.astype(np.float64)).astype(net_floats())
     return _with_unit_axes(reduced, x, axes) if keepdims else reduced
 
 
@@ -128,7 +130,7 @@ def sum(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
 
 @array_function("x")
 def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The mean along `axis`, or of everything. That of integers or booleans is float64."""
+    """The mean along `axis`, or of everything. That of integers or booleans is a float."""
     return _reduce("mean", x, axis, keepdims)
 
 

@@ -16,7 +16,7 @@ from nnjit.graph.conditions import agree, at_least
 from nnjit.graph.size import Length, Sizes, bound, is_free
 from nnjit.graph.spec import Shape
 from nnjit.ops.checks import Axes, listed_axes, normal_axis
-from nnjit.ops.dispatch import array_function
+from nnjit.ops.dispatch import array_function, gives_view
 from nnjit.support.options import whole_length
 
 
@@ -67,6 +67,7 @@ class Transpose(Op, saved_as="op.transpose"):
         return self.axes[0] == 0
 
 
+@gives_view(np.reshape)
 @array_function("x")
 def reshape(x: Value, shape: Sequence[Any] | int) -> Value:
     """The same elements in row-major order. One length may be -1, for whatever is left."""
@@ -94,6 +95,7 @@ def _without_wildcard(shape: Shape, size: Length) -> Shape:
     return tuple(size // known if length == -1 else length for length in shape)
 
 
+@gives_view(lambda x: x.reshape(len(x), -1))
 @array_function("x")
 def flatten(x: Value) -> Value:
     """Each sample as one row: (N, ...) to (N, features)."""
@@ -102,6 +104,7 @@ def flatten(x: Value) -> Value:
     return reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
+@gives_view(np.transpose)
 @array_function("x")
 def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     """Permute the axes; by default, reverse them."""
@@ -109,6 +112,7 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return Transpose(tuple(normal_axis(axis, x.ndim) for axis in order))(x)
 
 
+@gives_view(np.swapaxes)
 @array_function("x")
 def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     """Exchange two axes."""
@@ -116,6 +120,7 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
+@gives_view(np.moveaxis)
 @array_function("x")
 def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
     """Move axes to new places. The others keep their order."""
@@ -126,6 +131,7 @@ def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
     return transpose(x, [arriving[place] if place in arriving else next(staying) for place in range(x.ndim)])
 
 
+@gives_view(np.expand_dims)
 @array_function("x")
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
     """Add axes of length 1, at these places in the result."""
@@ -134,6 +140,7 @@ def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
     return reshape(x, [1 if place in added else next(lengths) for place in range(rank)])
 
 
+@gives_view(np.squeeze)
 @array_function("x")
 def squeeze(x: Value, axis: Axes = None) -> Value:
     """Remove axes of length 1: these, or all of them. A symbolic size never counts as one."""

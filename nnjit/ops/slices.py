@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from nnjit.errors import ShapeError
-from nnjit.graph import Node, Op, Spec, Value, constant
+from nnjit.graph import Node, Op, Spec, Value
 from nnjit.graph.conditions import at_least, same_shape
 from nnjit.graph.size import Length, Sizes, bound
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.creation import promoted
-from nnjit.ops.dispatch import Eager, as_array
+from nnjit.ops.dispatch import Eager, as_array, constant_beside
 from nnjit.ops.shape import expand_dims
 
 
@@ -123,7 +123,7 @@ def _joined(name: str, join: Callable[..., Value], arrays: Sequence[Any]) -> Any
     if not given:
         raise ShapeError(f"{name} needs at least one array.")
     if any(isinstance(x, Value) for x in given):
-        return join(*(x if isinstance(x, Value) else constant(x) for x in given))
+        return join(*(x if isinstance(x, Value) else constant_beside(x, given) for x in given))
     return Eager.run(join, *given)
 
 

@@ -14,7 +14,7 @@ from nnjit.graph.size import Length, has_batch, maximum, minimum, positive_part
 from nnjit.graph.spec import broadcast_shapes
 from nnjit.ops.checks import normal_axis
 from nnjit.ops.creation import length_value, positions
-from nnjit.ops.dispatch import array_function, as_array, as_value
+from nnjit.ops.dispatch import array_function, as_array, as_value, gives_view
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.index import Take, checked_indices
 from nnjit.ops.shape import expand_dims, moveaxis, reshape, squeeze
@@ -23,6 +23,26 @@ from nnjit.ops.slices import Slice
 
 def getitem(x: Value, key: Any) -> Value:
     written = list(key) if isinstance(key, tuple) else [key]
+    is_basic = all(
+        not _picks(item) or isinstance(item, numbers.Integral | Size) or _is_scalar(item) for item in written
+    )
+    return (_view if is_basic and _keeps_an_axis(x, written) else _subscripted)(x, written)
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, Value) and not item.ndim
+
+
+def _keeps_an_axis(x: Value, written: list[Any]) -> bool:
+    return not all(map(_picks, written)) or len(written) < x.ndim
+
+
+@gives_view(lambda x, written: x[tuple(0 if isinstance(item, Value) else item for item in written)])
+def _view(x: Value, written: list[Any]) -> Value:
+    return _subscripted(x, written)
+
+
+def _subscripted(x: Value, written: list[Any]) -> Value:
     items = _one_for_each_axis(x, written)
     x = expand_dims(x, [axis for axis, item in enumerate(items) if item is None])
     picks = {}

@@ -14,7 +14,7 @@ from nnjit.graph.trace import at_users_line
 from nnjit.graph.tree import LEAF, Structure, flatten
 from nnjit.ops.control import COUNT, NO_LIMIT
 from nnjit.ops.creation import length_value, positions
-from nnjit.ops.dispatch import DTYPES
+from nnjit.ops.dispatch import DTYPES, as_value
 from nnjit.ops.regions import Region, add_cond, add_loop, region
 from nnjit.programs.functions import function
 from nnjit.programs.operands import (
@@ -45,7 +45,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         require_callable(branch, f"`{name}` of `cond`")
         with region(f"the branch `{name}` of `cond`", is_conditional=True) as trace:
             returned, form = flatten(branch(*arguments), like=results[0][1] if results else LEAF)
-            results.append(([leaf.current() if isinstance(leaf, Value) else leaf for leaf in returned], form))
+            results.append(([as_value(leaf) if isinstance(leaf, Value) else leaf for leaf in returned], form))
         traces.append(trace)
 
     (first, structure), (second, other) = results

@@ -8,7 +8,7 @@ import numpy as np
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.state import Mutable
-from nnjit.graph.trace import TRACE, at_users_line
+from nnjit.graph.trace import TRACE, at_users_line, net_floats
 from nnjit.ops.dispatch import DTYPES, as_array, as_value
 
 
@@ -38,7 +38,7 @@ def typed(leaves: Sequence[Any], names: Iterable[str]) -> list[Any]:
     leaves = [as_value(x) if isinstance(x, Size) else x for x in leaves]
     arrays = [x if _is_value(x) else as_array(x, name) for x, name in zip(leaves, names, strict=True)]
     floats = [x.dtype for x, leaf in zip(arrays, leaves, strict=True) if x.dtype.kind == "f" and not is_number(leaf)]
-    widest = max(floats, key=DTYPES.index, default=np.float64)
+    widest = max(floats, key=DTYPES.index, default=net_floats())
     return [x.astype(widest) if type(leaf) is float else x for x, leaf in zip(arrays, leaves, strict=True)]
 
 
@@ -49,9 +49,11 @@ def as_values(leaves: Sequence[Any], names: Iterable[str]) -> list[Value]:
 def result_value(leaf: Any, owner: str, like: np.dtype | None = None) -> Value:
     """What a traced function returned, as a value. A Python number takes the dtype `like` if that can hold it."""
     if isinstance(leaf, Value | Size):
-        return as_value(leaf).current()
+        return as_value(leaf)
     if like is not None and is_number(leaf) and holds(like, leaf):
         return constant(leaf, like)
+    if type(leaf) is float:
+        return constant(leaf, net_floats())
     try:
         return constant(as_array(leaf, "result"))
     except DataError:

@@ -19,6 +19,7 @@ from nnjit.errors import DeviceError, DivergenceError, TraceError
 from nnjit.graph import Commit, Graph, Ref, Spec, Value, placeholder
 from nnjit.graph.closure import Closure
 from nnjit.graph.node import detached
+from nnjit.graph.places import writes_ignored
 from nnjit.graph.trace import Trace, tracing
 from nnjit.graph.tree import Structure, flatten
 from nnjit.ops.collective import Shard
@@ -82,7 +83,8 @@ class Executor(Exclusive):
             inputs = list(map(placeholder, specs))
             leaves, results = flatten(function(*inputs))
             outputs = [leaf.current() for leaf in leaves]
-            call.finish()
+            with writes_ignored():
+                call.finish()
             variables = {variable: variable._allocation for variable in call.versions if isinstance(variable, Variable)}
             for variable in variables:
                 if variable._owner and (model := variable._owner()):

@@ -8,9 +8,11 @@ from typing import Any
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Value, constant
 from nnjit.graph.graph import ancestors
+from nnjit.graph.places import writes_ignored
 from nnjit.graph.state import Mutable, frame_for
 from nnjit.graph.trace import at_users_line
 from nnjit.ops.control import Control
+from nnjit.ops.dispatch import as_value
 from nnjit.ops.stop_gradient import StopGradient
 from nnjit.transforms.autodiff import gradients
 from nnjit.transforms.control_gradients import zeros_for
@@ -21,7 +23,7 @@ def checked_loss(loss: Any, user: str) -> Value:
         came = loss.spec if isinstance(loss, Value) else f"a {type(loss).__name__}"
         advice = " Reduce it with `mean` or `sum`." * (isinstance(loss, Value) and bool(loss.shape))
         raise ShapeError(at_users_line(f"{user} needs a loss that is one traced float, but got {came}.{advice}"))
-    return loss.current()
+    return as_value(loss)
 
 
 def pull_back(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value | None]:
@@ -39,7 +41,8 @@ def pull_back(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
                 )
             )
     versions = [[value for value in dict.fromkeys(_versions(each)) if value in reached] for each in wrt]
-    found = iter(gradients(outputs, cotangents, [value for own in versions for value in own]))
+    with writes_ignored():
+        found = iter(gradients(outputs, cotangents, [value for own in versions for value in own]))
     terms = [[next(found) for _ in own] for own in versions]
     return [sum(own[1:], own[0]) if own else None for own in terms]
 
@@ -68,4 +71,4 @@ def _reached_from(outputs: Sequence[Value]) -> set[Value]:
 
 
 def _versions(value: Value) -> Sequence[Value]:
-    return frame_for(value).versions.get(value, ()) if isinstance(value, Mutable) else [value]
+    return frame_for(value).versions.get(value, ()) if isinstance(value, Mutable) else [value.current()]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.scalar.expression import ZERO, Expression, Number, Scalar, as_expression, in_order, sigmoid, where
+from nnjit.scalar.primitives import BITWISE
 
 
 def _if_larger(a: Any, b: Any, tangent: Any) -> Any:
@@ -24,7 +25,7 @@ RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "subtract": (lambda d, y, a, b: d, lambda d, y, a, b: -d),
     "multiply": (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a),
     "divide": (lambda d, y, a, b: d / b, lambda d, y, a, b: -d * y / b),
-    "floor_divide": (lambda d, y, a, b: 0, lambda d, y, a, b: 0),
+    **dict.fromkeys(("floor_divide", "left_shift", "right_shift", *BITWISE), (lambda d, y, a, b: 0,) * 2),
     "remainder": (lambda d, y, a, b: d, lambda d, y, a, b: -d * (a // b)),
     "power": (
         lambda d, y, a, b: where(b == 0, 0, d * b * a ** (b - 1)),
@@ -44,6 +45,8 @@ RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "expm1": (lambda d, y, x: d * (y + 1),),
     "log": (lambda d, y, x: d / x,),
     "log1p": (lambda d, y, x: d / (1 + x),),
+    "log2": (lambda d, y, x: d / (x * math.log(2)),),
+    "log10": (lambda d, y, x: d / (x * math.log(10)),),
     "tanh": (lambda d, y, x: d * (1 - y * y),),
     "sin": (lambda d, y, x: d * np.cos(x),),
     "cos": (lambda d, y, x: -d * np.sin(x),),
@@ -59,7 +62,7 @@ RULES: dict[str, tuple[Callable[..., Any], ...]] = {
 
 # After a selection a tangent may be an exact zero, which must survive an infinite slope, as in sqrt(max(x, 0)).
 SELECTIONS = {"where", "maximum", "minimum", "relu", "absolute"}
-UNBOUNDED = {"multiply", "divide", "power", "sqrt", "exp", "expm1", "log", "log1p"}
+UNBOUNDED = {"multiply", "divide", "power", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10"}
 
 
 def derivative(result: Expression, of: Expression, times: Expression) -> Expression:

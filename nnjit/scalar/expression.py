@@ -44,7 +44,9 @@ def intern(kind: str, operands: tuple[Expression, ...] = (), value: Any = None) 
 
 
 def constant(value: float) -> Expression:
-    return intern("constant", value=float(value))
+    """It holds a float, unless that would round an integer, which a formula in int64 needs whole."""
+    is_rounded = isinstance(value, numbers.Integral) and float(value) != int(value)
+    return intern("constant", value=int(value) if is_rounded else float(value))
 
 
 ZERO, ONE = constant(0), constant(1)
@@ -69,6 +71,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {}
 decide: ContextVar[Callable[[Expression], bool] | None] = ContextVar("decide", default=None)
 """While branches are being traced: which way the present run goes at a condition."""
 
+probing = ContextVar("probing", default=False)
+"""Whether a scalar function is being run on real numbers, to check its formula."""
+
 
 class Scalar(NDArrayOperatorsMixin):
     """Stands for a number while a function is traced. It takes Python's operators and NumPy's functions."""
@@ -77,13 +82,19 @@ class Scalar(NDArrayOperatorsMixin):
         self.expression = expression
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Number, **options: Any) -> Any:
-        options.pop("out", None)  # `x += y` rebinds x
         if method != "__call__" or options:
             raise TraceError(f"Only a plain call of `{ufunc.__name__}` on numbers can be traced.")
         return call(ufunc.__name__, *operands)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         return call(function.__name__, *args, **kwargs)
+
+    def _immutable(self, other: object) -> Any:
+        """Make `x += y` mean `x = x + y`, as it does for a number."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _immutable
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _immutable
 
     def __round__(self, ndigits: int = 0) -> Scalar:
         return call("round", self, ndigits)
@@ -111,7 +122,7 @@ def as_expression(number: Number) -> Expression:
         return number.expression
     value: Any = number[()] if isinstance(number, np.ndarray) else number
     if isinstance(value, numbers.Real | np.bool_):
-        return constant(float(value))
+        return constant(value)
     raise TraceError(f"A scalar function works on single numbers, but got a {type(number).__name__}.")
 
 
@@ -153,7 +164,10 @@ def _simplified(name: str, operands: tuple[Expression, ...]) -> Expression | Non
     first, last = operands[0], operands[-1]
     if all(operand.kind == "constant" for operand in operands) and not PRIMITIVES[name].boolean:
         with np.errstate(all="ignore"):
-            return constant(PRIMITIVES[name].numpy(*(np.float64(operand.value) for operand in operands)))
+            folded = float(PRIMITIVES[name].numpy(*(np.float64(operand.value) for operand in operands)))
+        sizes = (abs(number) for number in (folded, *(operand.value for operand in operands)))
+        if not (PRIMITIVES[name].integral and any(2**53 <= size < 2**128 for size in sizes)):  # int64 would differ
+            return constant(folded)
     if (name, last) in {("add", ZERO), ("subtract", ZERO), ("multiply", ONE), ("divide", ONE), ("power", ONE)}:
         return first
     if (name, first) in {("add", ZERO), ("multiply", ONE)} or (name == "where" and operands[1] is last):

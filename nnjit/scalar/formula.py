@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjit.scalar.derivative import derivative
 from nnjit.scalar.expression import Expression, Number, Scalar, apply, as_expression, in_order, intern
-from nnjit.scalar.primitives import PRIMITIVES
+from nnjit.scalar.primitives import BITWISE, PRIMITIVES
 
 
 def argument(position: int) -> Expression:
@@ -20,11 +20,22 @@ def argument(position: int) -> Expression:
 
 @dataclass(frozen=True)
 class Formula:
-    """A function from `arity` numbers to one or more. Formulas that compute alike are equal."""
+    """A function from `arity` numbers to one or more. Formulas that compute alike are equal.
+
+    Attributes:
+        retrace: traces again the user's function that it came from, whose globals may have changed. No pickle has it.
+    """
 
     name: str = field(compare=False)
     arity: int
     results: tuple[Expression, ...]
+    retrace: Callable[[], Formula] | None = field(default=None, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.name, self.arity, self.results)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Formula:
+        return self
 
     @classmethod
     def trace(cls, function: Callable[..., Any], arity: int, name: str | None = None) -> Formula:
@@ -41,10 +52,14 @@ class Formula:
     def integral(self) -> bool:
         """Whether it can be computed in integers."""
         return all(
-            term.value.is_integer() if term.kind == "constant" else PRIMITIVES[term.kind].integral
+            float(term.value).is_integer() if term.kind == "constant" else PRIMITIVES[term.kind].integral
             for term in self.terms
             if term.kind != "input"
         )
+
+    @property
+    def is_bitwise(self) -> bool:
+        return any(term.kind in BITWISE for term in self.terms)
 
     def __call__(self, *numbers: Number) -> Any:
         """Apply it within another function that is being traced."""
@@ -91,3 +106,17 @@ class Formula:
             else:
                 rebuilt[term] = Scalar(term)
         return [rebuilt[result] for result in self.results]
+
+
+def retraced(thing: Any) -> Any:
+    """A formula, or a dataclass, tuple or dict that holds some, as their users' functions are now."""
+    if isinstance(thing, Formula):
+        return thing.retrace() if thing.retrace else thing
+    if type(thing) is tuple:
+        return tuple(map(retraced, thing))
+    if type(thing) is dict:
+        return {key: retraced(value) for key, value in thing.items()}
+    if isinstance(thing, type) or not is_dataclass(thing):
+        return thing
+    old = {each.name: getattr(thing, each.name) for each in fields(thing) if each.init}
+    return thing if (new := retraced(old)) == old else replace(thing, **new)

@@ -83,12 +83,23 @@ def _cosine_of(sine: Any) -> Any:
     return np.sqrt((1 - sine) * (1 + sine))
 
 
+def _is_test(x: Any) -> bool:
+    return x.expression.boolean if isinstance(x, expression.Scalar) else isinstance(x, bool | np.bool_)
+
+
+def _bitwise(name: str, of_tests: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: of_tests(a, b) if _is_test(a) and _is_test(b) else expression.apply(name, a, b)
+
+
 COMPOSITES.update(
     arccos=lambda x: _arctan2(_cosine_of(x), x),
     arccosh=lambda x: np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1)),
     arcsin=lambda x: _arctan2(x, _cosine_of(x)),
     arctanh=lambda x: (np.log1p(x) - np.log1p(-x)) * 0.5,
     around=_round,
+    bitwise_and=_bitwise("bitwise_and", np.logical_and),
+    bitwise_or=_bitwise("bitwise_or", np.logical_or),
+    bitwise_xor=_bitwise("bitwise_xor", np.logical_xor),
     cbrt=lambda x: _copysign(abs(x) ** (1 / 3), x),
     ceil=lambda x: -np.floor(-x),
     cosh=lambda x: (np.exp(x) + np.exp(-x)) * 0.5,
@@ -96,20 +107,22 @@ COMPOSITES.update(
     degrees=lambda x: x * (180 / math.pi),
     divmod=lambda a, b: (a // b, a % b),
     exp2=lambda x: 2**x,
+    fabs=abs,
     float_power=lambda a, b: a**b,
     fmax=lambda a, b: where((a >= b) | (b != b), a, b),
     fmin=lambda a, b: where((a <= b) | (b != b), a, b),
     fmod=lambda a, b: where(a < 0, -(-a % abs(b)), a % abs(b)),
     heaviside=lambda x, at_zero: where(x == 0, at_zero, where(x != x, x, x > 0)),
+    invert=lambda x: np.logical_not(x) if _is_test(x) else -1 - x,
     isinf=lambda x: abs(x) == math.inf,
     isnan=lambda x: x != x,
-    log2=lambda x: np.log(x) / math.log(2),
-    log10=lambda x: np.log(x) / math.log(10),
+    left_shift=lambda a, b: a * 2.0**b,  # Python's integers do not wrap around
     logical_xor=lambda a, b: (a != 0) != (b != 0),
     positive=lambda x: x,
     rad2deg=lambda x: x * (180 / math.pi),
     radians=lambda x: x * (math.pi / 180),
     reciprocal=lambda x: 1 / x,
+    right_shift=lambda a, b: np.floor(a / 2.0**b),
     sign=lambda x: where(x != x, x, where(x < 0, -1, x > 0)),
     square=lambda x: x * x,
     tan=lambda x: np.sin(x) / np.cos(x),

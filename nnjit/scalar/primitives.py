@@ -34,6 +34,12 @@ def _test(numpy: Callable[..., Any], source: str, takes: str = "nn") -> Primitiv
     return Primitive(numpy, source, takes, boolean=True, integral=True)
 
 
+def _bitwise(name: str, source: str) -> Primitive:
+    """It works on int64 in any formula, since one of floats may hold whole numbers: `int(step) & 1`."""
+    return _arithmetic(lambda a, b: getattr(np, name)(a.astype(np.int64), b.astype(np.int64)), f"number({source})")
+
+
+BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
 PRIMITIVES: dict[str, Primitive] = {
     "add": _arithmetic(np.add, "{0} + {1}"),
     "subtract": _arithmetic(np.subtract, "{0} - {1}"),
@@ -48,6 +54,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "maximum": _arithmetic(np.maximum, "select(({0} > {1}) | ({0} != {0}), {0}, {1})"),
     "minimum": _arithmetic(np.minimum, "select(({0} < {1}) | ({0} != {0}), {0}, {1})"),
     "where": _arithmetic(np.where, "select({0}, {1}, {2})", "bnn"),
+    "bitwise_and": _bitwise("bitwise_and", "integer({0}) & integer({1})"),
+    "bitwise_or": _bitwise("bitwise_or", "integer({0}) | integer({1})"),
+    "bitwise_xor": _bitwise("bitwise_xor", "integer({0}) ^ integer({1})"),
+    # A processor takes the count modulo 64. NumPy shifts every bit out for one that is negative or larger.
+    "left_shift": _bitwise("left_shift", "select(integer({1}) >> 6 == 0, integer({0}) << integer({1}), integer(0))"),
+    "right_shift": _bitwise("right_shift", "integer({0}) >> select(integer({1}) >> 6 == 0, integer({1}), integer(63))"),
     "less": _test(np.less, "{0} < {1}"),
     "less_equal": _test(np.less_equal, "{0} <= {1}"),
     "greater": _test(np.greater, "{0} > {1}"),
@@ -59,6 +71,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "logical_or": _test(np.logical_or, "{0} | {1}", "bb"),
     "logical_not": _test(np.logical_not, "not {0}", "b"),
     **{name: _function(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    **{name: _function(name) for name in ("log2", "log10")},  # a quotient of logarithms would floor to 2 for 1000
     "floor": _function("floor"),
     "atan": _function("atan", np.arctan),
     "erf": _function("erf", lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x)),
@@ -72,11 +85,4 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
 }
 
-# The names of ufuncs, as which Python's operators arrive too.
-SYNONYMS = {
-    "arctan": "atan",
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "invert": "logical_not",
-    "fabs": "absolute",
-}
+SYNONYMS = {"arctan": "atan"}  # by the names of ufuncs

@@ -5,7 +5,8 @@ import linecache
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from nnjit.errors import TraceError
 from nnjit.scalar.expression import Expression, Scalar, as_expression, as_number, constant, decide, where
 from nnjit.scalar.formula import Formula, argument
+from nnjit.scalar.probes import require_faithful
 from nnjit.scalar.rebind import call_rebound, is_library
 
 MAX_PATHS = 256
@@ -22,30 +24,36 @@ Path = dict[Expression, bool]  # the outcome of each condition that a run met, i
 Results = tuple[Expression, ...]
 
 
-def trace(function: Callable[..., Any], arity: int, name: str | None = None, **options: Any) -> Formula:
+def trace(
+    function: Callable[..., Any], arity: int, name: str | None = None, counter: int | None = None, /, **options: Any
+) -> Formula:
     """The formula that `function(*numbers, **options)` computes from `arity` numbers.
 
     It may branch, call helpers, use `math` and NumPy's scalar functions, and return a tuple. Options, globals and
-    closures are read now, as constants.
+    closures are read now, as constants. The number at the position `counter`, if any, is a step.
     """
     name = name or getattr(function, "__name__", type(function).__name__).strip("_")
 
-    def run() -> Results:
-        numbers = (Scalar(argument(position)) for position in range(arity))
+    def run(*numbers: Any) -> Sequence[Any]:
         returned = call_rebound(function, *numbers, **options)
         if returned is None:
             raise TraceError("It must return a number on every path, but one returns None.")
-        results = returned if isinstance(returned, tuple | list) else [returned]
+        return returned if isinstance(returned, tuple | list) else [returned]
+
+    def run_traced() -> Results:
+        results = run(*(Scalar(argument(position)) for position in range(arity)))
         return tuple(as_number(as_expression(result)) for result in results)
 
     try:
-        results = _Explorer(run).results({})
+        results = _Explorer(run_traced).results({})
         if not results:
             raise TraceError("It must return at least one number.")
+        formula = Formula(name, arity, results, partial(trace, function, arity, name, counter, **options))
+        require_faithful(formula, run, counter)
     except Exception as error:
         reason = str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
         raise TraceError(f"`{name}` cannot be traced. {reason}{_location(error, function)}") from error
-    return Formula(name, arity, results)
+    return formula
 
 
 class _Explorer:

@@ -81,8 +81,8 @@ class Holding(NamedTuple):
         array, form, rows = column.array, column.form, len(column)
         if form.gpu:
             return cls("indirect", form)
-        is_readable = array.dtype == form.row.dtype and array.flags.c_contiguous and array.flags.aligned
-        if device == "cpu" and is_readable and not is_small:
+        is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+        if device == "cpu" and is_plain and array.dtype == form.row.dtype and not is_small:
             return cls("borrowed", form, rows, array.ctypes.data)
         if rows * form.row.nbytes <= min(SMALL_BYTES, room):
             return cls("copied", form, 1 << (rows - 1).bit_length())  # so that a growing data set keeps its plans

@@ -97,7 +97,7 @@ def erf(x: Any) -> Any:
 
 def library(dtype: np.dtype) -> dict[str, Any]:
     """The names that the lines from `scalar.emit` use."""
-    names = {name: getattr(math, name) for name in FUNCTIONS} | {"floor": np.floor, "power": math.pow}
+    names = {name: getattr(math, name) for name in FUNCTIONS} | {"floor": np.floor, "log2": np.log2, "power": math.pow}
     names |= {"floor_divide": operator.floordiv, "remainder": operator.mod}
     if dtype == np.float32:
         names |= {"exp": exp, "expm1": expm1, "tanh": tanh, "log": log, "log1p": log1p, "erf": erf}

@@ -102,6 +102,30 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     return where(b == 0, a / b, where(nearly_whole - below > 0.5, below + 1, below))
 
 
+def _bitwise(op_type: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: a.builder.add(op_type, a.astype(np.int64), b.astype(np.int64)).astype(a.dtype)
+
+
+def _shifted(a: Tensor, count: Tensor, direction: str) -> Tensor:
+    """ONNX shifts only unsigned integers, and by less than their width."""
+    bits = a.builder.add("BitShift", a.astype(np.uint64), count.astype(np.uint64), direction=direction)
+    return where((count >= 0) & (count < 64), bits.astype(a.dtype), 0)
+
+
+def _right_shift(a: Tensor, count: Tensor) -> Tensor:
+    return where(a < 0, -1 - _shifted(-1 - a, count, "RIGHT"), _shifted(a, count, "RIGHT"))
+
+
+def _logarithm(base: int) -> Callable[[Tensor], Tensor]:
+    def logarithm(x: Tensor) -> Tensor:
+        """Exact at the powers of the base."""
+        rough = np.log(x) / math.log(base)
+        whole = x.builder.add("Round", rough)
+        return where(np.power(x.builder.constant(base, x.dtype), whole) == x, whole, rough)
+
+    return logarithm
+
+
 FORMS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in PRIMITIVES if name in ARITHMETIC | TESTS},
     "not_equal": np.not_equal,
@@ -118,4 +142,11 @@ FORMS: dict[str, Callable[..., Any]] = {
     "erfc": _erfc,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "bitwise_and": _bitwise("BitwiseAnd"),
+    "bitwise_or": _bitwise("BitwiseOr"),
+    "bitwise_xor": _bitwise("BitwiseXor"),
+    "left_shift": lambda a, count: _shifted(a, count, "LEFT"),
+    "right_shift": _right_shift,
 }

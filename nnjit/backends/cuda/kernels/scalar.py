@@ -58,7 +58,7 @@ def _divisions(dtype: np.dtype) -> dict[str, Any]:
 def constants(code: Code, dtype: np.dtype) -> list[np.generic]:
     """The arguments `c0`, `c1`, ... of a kernel."""
     with np.errstate(over="ignore"):
-        return list(np.array(code.constants).astype(dtype))
+        return list(np.array(code.constants, dtype))
 
 
 def numbered(template: str, numbers: range) -> list[str]:
