@@ -19,6 +19,7 @@ from nnjit.compiler.passes.cse import eliminate_common_subexpressions
 from nnjit.compiler.passes.flatten import flatten
 from nnjit.compiler.passes.fold import fold_constants
 from nnjit.compiler.passes.fuse import fuse_epilogues
+from nnjit.compiler.passes.hoist import hoist_invariants
 from nnjit.compiler.passes.in_place import lower_commits, with_copies
 from nnjit.compiler.passes.layout import Lowering, lay_out, preferred_location
 from nnjit.compiler.passes.merge import merge_elementwise
@@ -92,7 +93,7 @@ class NativeEngine(Engine):
         if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):
             raise DeviceError("A model on 'reference' runs only there; give the function device='reference' or 'auto'.")
         graph = eliminate_common_subexpressions(graph) if self._merges else graph
-        graph = fold_constants(sum_before_unpooling(self.place(graph)))
+        graph = hoist_invariants(fold_constants(sum_before_unpooling(self.place(graph))))
         graph = fuse_epilogues(merge_elementwise(graph, everywhere=self._merges), self.settings)
         graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)
         return graph, without_idle_assignments(steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
@@ -24,10 +24,10 @@ from nnjit.graph import Constant, Graph, Layout, Node, Ref, Value
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.elementwise import Update
 from nnjit.ops.host import HostCall
-from nnjit.ops.jumps import ASSIGN, Jump
+from nnjit.ops.jumps import ASSIGN, Jump, Leave
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.support.interruptions import ctrl_c_delayed
-from nnjit.transforms.blocks import overwritten
+from nnjit.transforms.blocks import overwritten, running_order
 
 
 class Executable:
@@ -108,12 +108,17 @@ class Plan(Executable):
         for name, arena in self._arenas.items():
             open_device(name).write(arena, np.full(arena.shape, 0xFF, np.uint8))
 
-    def pieces(self) -> list[tuple[list[Node], list[Callable[[], None]]]]:
-        """The work a node at a time, for timing. All from the first jump or host call to the last is one piece."""
-        on_host = [place for place, node in enumerate(self._working) if node.op.on_host]
-        starts = [place for place in range(len(self._working)) if not (on_host and on_host[0] < place <= on_host[-1])]
-        groups = [self._working[start:stop] for start, stop in itertools.pairwise([*starts, len(self._working)])]
-        return [(nodes, self._segments_of(nodes)) for nodes in groups]
+    def pieces(self) -> dict[Node, Callable[[], None]]:
+        """For timing: each node that does work, with a function that runs it alone. `walk` says in which order."""
+        working = (node for node in self._working if not isinstance(node.op, Jump))
+        return {node: piece for node in working for piece in self._segments_of([node])}
+
+    def walk(self, inputs: Sequence[Array]) -> Iterator[Node]:
+        """Write the inputs, and give the nodes of one run on them. Each piece must run before the next is asked for."""
+        for position, write in self._writers:
+            write(inputs[position])
+        predicates = {n.inputs[0]: self._call(n).inputs[0] for n in self._working if isinstance(n.op, Leave)}
+        return running_order(self._working, lambda predicate: bool(predicates[predicate]))
 
     def _segments_of(self, working: list[Node]) -> list[Callable[[], None]]:
         segments: list[Callable[[], None]] = []

@@ -204,6 +204,11 @@ class Loop(Control, saved_as="op.loop"):
         """Each part of the state, before and after `body`."""
         return list(zip(self.split(self.body.inputs)[1], self.body.outputs[: self.states], strict=True))
 
+    @property
+    def unchanged(self) -> list[int]:
+        """The positions, among the inputs, of the parts of the state that `body` passes on as they are."""
+        return [n for n, (old, new) in enumerate(self.transitions, 1) if new is old]
+
     def infer(self, *inputs: Spec) -> list[Spec]:
         limit, state, sequences, _ = self.split(inputs)
         are_counts = all(at_least(count, 0) for count in (self.states, self.sequences, self.rows) if count is not None)

@@ -13,8 +13,16 @@ from nnjit.transforms.control_gradients import distinct, pull_back, zeros_for
 from nnjit.transforms.decompose import decomposition, has_decomposition
 
 
-def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value]:
-    """The gradient of sum(output * cotangent) for each value in `wrt`. The batch size must be bound."""
+def gradients(
+    outputs: Sequence[Value],
+    cotangents: Sequence[Value],
+    wrt: Sequence[Value],
+    invariant: Container[Value] = frozenset(),
+) -> list[Value]:
+    """The gradient of sum(output * cotangent) for each value in `wrt`. The batch size must be bound.
+
+    In the body of a loop, `invariant` has the values that are the same in every iteration.
+    """
     nodes = ancestors(output.node for output in outputs)
     active = set(wrt)  # the values that change with them
     for node in nodes:
@@ -45,7 +53,7 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
             return node.op.gradient(node, cotangent if len(cotangent) > 1 else cotangent[0])
         cotangents = {n: totals[value] for n, value in enumerate(node.outputs) if value in totals}
         reached = sorted({source for n in cotangents for source in node.op.sources[n]})
-        terms = pull_back(node, cotangents, [n for n in reached if node.inputs[n] in active], gradients)
+        terms = pull_back(node, cotangents, [n for n in reached if node.inputs[n] in active], gradients, invariant)
         return list(map(terms.get, range(len(node.inputs))))
 
     accumulate(outputs, cotangents)

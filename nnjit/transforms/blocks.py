@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from nnjit.graph import Constant, Graph, Node, Ref, Value
-from nnjit.ops.jumps import End, Enter
-from nnjit.ops.plumbing import Relayout, Transfer
+from nnjit.graph import Graph, Node, Value
+from nnjit.ops.jumps import End, Enter, Jump, Leave
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -57,22 +56,29 @@ def loops(graph: Graph) -> list[tuple[Node, Node]]:
     return found
 
 
-def hoisted_order(graph: Graph) -> list[Node]:
-    """The nodes, with each copy of something that a loop never changes moved ahead of that loop."""
-    order = list(graph.nodes)
-    for first, last in loops(graph):
-        start, stop = order.index(first), order.index(last)
-        inside = order[start:stop]
-        changing = {value for node in inside for value in node.overwritten.values()}
-        ahead: list[Node] = []
-        staying: list[Node] = []
-        for node in inside:
-            is_copy = node.op.is_view or isinstance(node.op, Transfer | Relayout | Constant | Ref)
-            moves = is_copy and changing.isdisjoint(node.inputs)
-            (ahead if moves else staying).append(node)
-            changing.update(() if moves else node.outputs)
-        order[start:stop] = ahead + staying
-    return order
+def running_order(nodes: Sequence[Node], is_true: Callable[[Value], bool]) -> Iterator[Node]:
+    """The nodes as the jumps among them lead through them, without those jumps.
+
+    The caller runs each node before it asks for the next, so that `is_true` can read a predicate.
+    """
+    starts, ends, entered = {}, {}, []  # by the place of a jump, that of its block's start; by that, of its end
+    for place, node in enumerate(nodes):
+        entered += [place] * isinstance(node.op, Enter)
+        if isinstance(node.op, Jump):
+            starts[place] = entered[-1]
+        if isinstance(node.op, End):
+            ends[entered.pop()] = place
+    repeating = {ends[place] for place in ends if nodes[place].op == Enter(repeats=True)}
+    place = 0
+    while place < len(nodes):
+        node = nodes[place]
+        if place not in starts:
+            yield node
+        elif place in repeating:
+            place = starts[place]
+        elif isinstance(node.op, Leave) and is_true(node.inputs[0]) == node.op.when:
+            place = ends[starts[place]]
+        place += 1
 
 
 def outlive_loops(graph: Graph, last_use: Mapping[Value, Node]) -> dict[Value, Node]:

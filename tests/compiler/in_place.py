@@ -5,13 +5,13 @@ import numpy as np
 from nnjit.backends.reference import interpret, widened
 from nnjit.graph import Commit, Constant, Input, Ref
 from nnjit.ops.control import Control
-from nnjit.ops.jumps import End, Enter, Jump, Leave
+from nnjit.transforms.blocks import running_order
 
 
 def interpret_in_place(graph, inputs, variables):
     """The outputs. `variables` maps each `Ref` to its array."""
     arrays, committed = dict(zip(graph.inputs, map(widened, inputs), strict=True)), {}
-    for node in _in_order_of_running(graph.nodes, arrays):
+    for node in running_order(graph.nodes, lambda predicate: bool(arrays[predicate])):
         op, operands = node.op, [arrays[value] for value in node.inputs]
         if isinstance(op, Commit):
             committed[op.ref] = operands[0].copy()
@@ -35,23 +35,3 @@ def _results(op, operands, variables, count):
             results = op.reference(*operands)
     results = results if isinstance(results, tuple | list) else [results]
     return [np.asarray(result) if op.is_view else np.array(result) for result in results]
-
-
-def _in_order_of_running(nodes, arrays):
-    starts, ends, entered = {}, {}, []
-    for place, node in enumerate(nodes):
-        entered += [place] * isinstance(node.op, Enter)
-        if isinstance(node.op, Jump):
-            starts[place] = entered[-1]
-        if isinstance(node.op, End):
-            ends[entered.pop()] = place
-    place = 0
-    while place < len(nodes):
-        node = nodes[place]
-        if isinstance(node.op, Leave) and arrays[node.inputs[0]] == node.op.when:
-            place = ends[starts[place]]
-        elif isinstance(node.op, End) and nodes[starts[place]].op.repeats:
-            place = starts[place]
-        elif not isinstance(node.op, Jump):
-            yield node
-        place += 1

@@ -72,7 +72,8 @@ def nested(seed, devices):
 def test_graphs_with_state(cuda, monkeypatch):
     watch = Watch(monkeypatch)
     settings(max_examples=200)(given(programs(("cpu", cuda)))(lambda program: watch.check(program)))()
-    assert all(watch.changes[name] >= 5 for name in PASSES - {"sum_before_unpooling"}), watch.changes
+    idle = {"sum_before_unpooling", "hoist_invariants"}  # these graphs have no pooling and no loops
+    assert all(watch.changes[name] >= 5 for name in PASSES - idle), watch.changes
 
 
 @pytest.mark.parametrize("seed", seeds(everyday=24, full=120))

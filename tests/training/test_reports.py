@@ -1,7 +1,13 @@
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 import nnjit as nj
 from nnjit.backends.cache import statistics
+from nnjit.training.inspection import profile as profiling
+from tests.control.nets import Recurrent, parities
 from tests.nets import assert_same, cnn, floats, mlp
 
 
@@ -56,12 +62,50 @@ def test_profile_counts_each_pass_and_changes_nothing(device):
     assert len(profile.plot().axes[0].patches) == min(20, len(profile.timings))
 
 
-def test_profile_takes_a_loop_as_one_piece():
-    def repeated(x):
-        return nj.while_loop(lambda state: state[0] < 3, lambda state: (state[0] + 1, state[1] * 2), (0, x))[1]
+def products(profile):
+    """The layer and the operations of each row that has any."""
+    return sorted((each.layer, each.flops) for each in profile.timings if each.flops)
 
-    model = nj.Model(nj.Sequential(nj.Linear(2), repeated, nj.Linear(2)), (2,), device="cpu")
-    assert [each.op for each in model.profile(floats(3, 2)).timings].count("control flow") == 1
+
+def test_profile_sums_each_kernel_of_a_recurrent_net_over_its_iterations(device, monkeypatch):
+    monkeypatch.setattr(profiling, "SECONDS", 0)
+    monkeypatch.setattr(profiling, "time", SimpleNamespace(perf_counter=itertools.count().__next__))  # a run takes 1
+    model, (x, y) = nj.Model(Recurrent(16, 2), (5, 1), loss="cross_entropy", device=device), parities(7)
+    from_input, from_state, head = ("from_input", 5 * 2 * 7 * 16), ("from_state", 5 * 2 * 7 * 256), ("head", 2 * 7 * 32)
+    profile = model.profile(x)
+    assert products(profile) == [from_input, from_state, head]
+    assert [each.seconds for each in profile.timings if each.flops] == [5, 5, 1]
+    assert [line.split(device)[1].split()[0] for line in profile.splitlines() if "linear" in line] == ["5", "5", "1"]
+    assert products(model.profile(x, y)) == [from_input] * 2 + [from_state] * 3 + [head] * 3
+
+
+class Nested(nj.Module):
+    """3 times over, a loop of as many iterations as the input says. The first takes one branch, the rest another."""
+
+    def __init__(self):
+        self.first, self.rest, self.never = nj.Linear(2), nj.Linear(2), nj.Linear(2)
+
+    def forward(self, x):
+        def inner(state):
+            count, h = state
+            return count + 1, nj.cond(count == 0, self.first, self.rest, h)
+
+        def outer(h, _):
+            return nj.while_loop(lambda state: state[0] < x.max(), inner, (0, h), max_steps=9)[1], None
+
+        return nj.cond(
+            x.max() < 0, self.never, nj.lift(np.negative, grad=lambda h, g: -g), nj.scan(outer, x, length=3)[0]
+        )
+
+
+def test_profile_follows_nested_loops_and_branches(monkeypatch):
+    monkeypatch.setattr(profiling, "SECONDS", 0)
+    model, x, product = nj.Model(Nested(), (2,), loss="mse", device="cpu"), np.full((1, 2), 5, np.float32), 2 * 2 * 2
+    first, rest = ("first", 3 * product), ("rest", 3 * 4 * product)
+    profile = model.profile(x)
+    assert products(profile) == [first, rest]
+    assert sum("negative" in each.op for each in profile.timings) == 1
+    assert products(model.profile(x, x)) == [first] * 3 + [rest] * 3
 
 
 def test_a_models_html_says_how_it_trains():

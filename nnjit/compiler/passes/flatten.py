@@ -120,7 +120,9 @@ class Flattener:
     def _loop(self, op: Loop, node: Node, inputs: list[Value]) -> list[Value]:
         limit, first_state, sequences, captured = op.split(inputs)
         limit = _at_most(limit, op.row_count(inputs))
-        state = list(map(self._slot, first_state))
+        last_state = list(map(self._slot, first_state))
+        # What never changes is read where it lies, so it is copied only if the loop's result is needed.
+        state = [inputs[n] if n in op.unchanged else slot for n, slot in enumerate(last_state, 1)]
         stacks = [Slot(value.spec)() for value in node.outputs[1 + op.states : op.result_count]]
         # The host counts iterations for itself, so that a scan on a GPU never waits for the GPU.
         counters = {}
@@ -146,7 +148,7 @@ class Flattener:
                         lambda iteration: iteration + (-1 if op.reverse else 1), [], [counter], name="next iteration"
                     )
                 self._written(counter, step)
-        return [counters["cpu"] if op.test else limit, *state, *stacks]
+        return [counters["cpu"] if op.test else limit, *last_state, *stacks]
 
     def _assign_together(self, slots: list[Value], values: list[Value]) -> None:
         """A value that lies in one of the slots is set aside before any of them changes."""

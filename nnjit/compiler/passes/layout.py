@@ -7,6 +7,7 @@ from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.layouts import Layouts, natural
 from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
+from nnjit.compiler.passes.hoist import hoisted_order
 from nnjit.compiler.passes.place import Location
 from nnjit.errors import DeviceError
 from nnjit.graph import Graph, Layout, Node, Ref, Value
@@ -15,7 +16,7 @@ from nnjit.ops.collective import AllReduce
 from nnjit.ops.jumps import Slot
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.shape import Reshape, Transpose
-from nnjit.transforms.blocks import Copies, hoisted_order, loops
+from nnjit.transforms.blocks import Copies, loops
 
 SLOT_ROUNDS = 3
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +26,8 @@ SECONDS, FEWEST_STEPS, MOST_STEPS = 0.5, 5, 1000
 
 
 class Timing(NamedTuple):
+    """One kernel. In a loop, its time and its operations are summed over the iterations."""
+
     layer: str
     op: str
     device: str
@@ -56,48 +60,57 @@ def profiled(runtime: Runtime, task: Task, examples: Examples[Column]) -> Profil
     plan = runtime.executor.plan(runtime.trace(task, runtime.kind_of(examples).forms, examples.rows))
     if not isinstance(plan, Plan):
         raise DeviceError("The device 'reference' has no kernels to profile.")
-    plan(*(column.take(slice(None)) for column in examples.flat))
-    pieces = plan.pieces()
-    medians, steps = _median_seconds([[*segments, *_waits(nodes)] for nodes, segments in pieces])
-    timings = [_timing(nodes, seconds) for (nodes, _), seconds in zip(pieces, medians, strict=True)]
-    total = sum(medians)
+    steps = _timed_steps(plan, [column.take(slice(None)) for column in examples.flat])
+    counts = steps[0].runs  # later steps have other weights, and so may take other turns
+    timings = [_timing(node, counts[node], steps) for node in plan.graph.nodes if node in counts]
+    runs, total = [counts[node] for node in plan.graph.nodes if node in counts], sum(each.seconds for each in timings)
     rows = [
         (
             *each[:3],
+            f"{count:,}",
             f"{1e6 * each.seconds:,.1f}",
             f"{each.seconds / total:.1%}",
             f"{each.gflops:.1f}" * bool(each.flops),
         )
-        for each in timings
+        for each, count in zip(timings, runs, strict=True)
     ]
     profile = Profile(
-        Table(("Layer", "Op", "Device", "Microseconds", "Share", "GFLOP/s"), rows, numeric=(3, 4, 5)),
-        f"{1e3 * total:.3g} ms for a batch of {examples.rows}; medians of {steps} steps. Each time includes a call "
-        "from Python, and on a GPU a wait, that a real step does without.",
+        Table(("Layer", "Op", "Device", "Runs", "Microseconds", "Share", "GFLOP/s"), rows, numeric=(3, 4, 5, 6)),
+        f"{1e3 * total:.3g} ms for a batch of {examples.rows}; medians of {len(steps)} steps. Each run includes a "
+        "call from Python, and on a GPU a wait, that a real step does without.",
     )
     profile.timings = timings
     return profile
 
 
-def _waits(nodes: Sequence[Node]) -> list[Callable[[], None]]:
-    gpus: list[Any] = [open_device(name) for name in {node.device for node in nodes} - {"cpu"}]
-    return [gpu.synchronize for gpu in gpus]
+class Step(NamedTuple):
+    """How often each kernel ran in one step, and for how long in all."""
+
+    runs: Counter[Node]
+    seconds: defaultdict[Node, float]
 
 
-def _median_seconds(pieces: Sequence[Sequence[Callable[[], None]]]) -> tuple[list[float], int]:
-    """Each piece's median time, and the number of runs. They run in order, so the caches are as in a real step."""
-    clock, deadline, steps = time.perf_counter, time.perf_counter() + SECONDS, list[list[float]]()
+def _timed_steps(plan: Plan, inputs: Sequence[np.ndarray]) -> list[Step]:
+    """The kernels run in their true order, so the caches are as in a real step."""
+    calls = {node: [piece, *_waits(node)] for node, piece in plan.pieces().items()}
+    clock, deadline, steps = time.perf_counter, time.perf_counter() + SECONDS, list[Step]()
     while len(steps) < FEWEST_STEPS or (clock() < deadline and len(steps) < MOST_STEPS):
-        steps.append([clock()])
-        for calls in pieces:
-            for call in calls:
+        steps.append(step := Step(Counter(), defaultdict(float)))
+        for node in plan.walk(inputs):
+            own, start = calls[node], clock()
+            for call in own:
                 call()
-            steps[-1].append(clock())
-    return np.median(np.diff(steps), axis=0).tolist(), len(steps)
+            elapsed = clock() - start
+            step.seconds[node] += elapsed
+            step.runs[node] += 1
+    return steps
 
 
-def _timing(nodes: Sequence[Node], seconds: float) -> Timing:
-    first = nodes[0]
-    if len(nodes) > 1:
-        return Timing(first.scope.layer, "control flow", first.device, seconds, 0)
-    return Timing(first.scope.layer, first.op.name, first.device, seconds, flops(first))
+def _waits(node: Node) -> list[Callable[[], None]]:
+    device: Any = open_device(node.device)
+    return [] if node.device == "cpu" else [device.synchronize]
+
+
+def _timing(node: Node, runs: int, steps: Sequence[Step]) -> Timing:
+    each = statistics.median(step.seconds[node] / step.runs[node] for step in steps if node in step.runs)
+    return Timing(node.scope.layer, node.op.name, node.device, runs * each, runs * flops(node))
