@@ -13,12 +13,13 @@ import numpy as np
 
 from nnjit.backends.device import ALIGNMENT
 from nnjit.errors import DeviceError
+from nnjit.support import cgroups
 
 UNCHECKED_BYTES = 2**24  # below this, asking costs more than allocating
-CGROUP_FILES = {  # by controller, for cgroup v2 and v1: the limit, its use, and the part of that which is only cache
-    "": ("memory.max", "memory.current", "(?:in)?active_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
-}
+CGROUP_FILES = (  # for cgroup v2 and v1: the limit, its use, and the part of that which is only cache
+    ("memory.max", "memory.current", "(?:in)?active_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+)
 
 _granted: dict[object, int] = {}  # the sizes of the large live blocks, which may not have been written to yet
 
@@ -47,7 +48,7 @@ def require(nbytes: int, what: str) -> None:
 
 def free_bytes(root: Path = Path("/")) -> float:
     """The bytes still free: the least that the machine, the container and the process's limits leave, or infinity."""
-    machine, status, limits = (_text(root / "proc" / name) for name in ("meminfo", "self/status", "self/limits"))
+    machine, status, limits = (cgroups.text(root / "proc" / name) for name in ("meminfo", "self/status", "self/limits"))
     physical = 1024 * _total("MemAvailable|SwapFree", machine) if "MemAvailable" in machine else math.inf
     unwritten = max(0, sum(_granted.copy().values()) - 1024 * _total("RssAnon|VmSwap", status))
     rooms = [room - unwritten for room in (physical, *_cgroup_rooms(root))]
@@ -58,21 +59,13 @@ def free_bytes(root: Path = Path("/")) -> float:
 
 def _cgroup_rooms(root: Path) -> Iterator[int]:
     """What is left in the process's group, and in each group around it."""
-    for controller, path in re.findall(r"^\d+:(|memory):/(.*)$", _text(root / "proc/self/cgroup"), re.MULTILINE):
-        limit_file, use_file, cache = CGROUP_FILES[controller]
-        for group in Path(path), *Path(path).parents:
-            folder = root / "sys/fs/cgroup" / controller / group
-            limit, use = _text(folder / limit_file), _text(folder / use_file)
-            if limit.isdigit() and use.isdigit():
-                yield int(limit) - int(use) + _total(cache, _text(folder / "memory.stat"))
+    for folder in cgroups.folders("memory", root / "sys/fs/cgroup", root / "proc/self/cgroup"):
+        for limit_file, use_file, cache in CGROUP_FILES:
+            if (limit := cgroups.text(folder / limit_file)).isdigit() and (
+                use := cgroups.text(folder / use_file)
+            ).isdigit():
+                yield int(limit) - int(use) + _total(cache, cgroups.text(folder / "memory.stat"))
 
 
 def _total(names: str, table: str) -> int:
     return sum(map(int, re.findall(rf"^(?:{names}):?\s+(\d+)", table, re.MULTILINE)))
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
