@@ -3,14 +3,15 @@
 import functools
 import importlib
 import re
-import warnings
 
 from nnjit.backends import cuda
 from nnjit.backends.cuda.array import DeviceArray
 from nnjit.backends.device import Array, Device
 from nnjit.errors import DeviceError
 from nnjit.support import launcher
+from nnjit.support.first_use import undisturbed
 from nnjit.support.interruptions import delays_fork
+from nnjit.support.streams import warn
 
 
 def canonical(name: object, also: tuple[str, ...] = ()) -> str:
@@ -21,14 +22,17 @@ def canonical(name: object, also: tuple[str, ...] = ()) -> str:
     raise DeviceError(f"There is no device called {name!r}; choose one of {choices}.")
 
 
-@delays_fork
 def open_device(name: str) -> Device:
     """The device of this name. Raises `DeviceError`, saying what to install, if it is not there."""
     kind, _, index = canonical(name).partition(":")
-    if kind == "cuda":
-        return cuda.open_device(int(index or 0))
-    importlib.import_module("nnjit.backends.cpu.kernels")  # only now, since it loads Numba
-    return importlib.import_module("nnjit.backends.cpu").open_device()
+    return cuda.open_device(int(index or 0)) if kind == "cuda" else _open_cpu()
+
+
+@functools.cache
+def _open_cpu() -> Device:
+    with undisturbed():
+        importlib.import_module("nnjit.backends.cpu.kernels")  # only now, since it loads Numba
+        return importlib.import_module("nnjit.backends.cpu").open_device()
 
 
 def holder_of(array: Array) -> Device:
@@ -53,4 +57,4 @@ def own_gpu() -> Device:
 
 @functools.cache  # once a process, whatever the filters of warnings are
 def warn_of_unused_gpu(reason: str) -> None:
-    warnings.warn(f"This machine has a GPU, but device='auto' uses the CPU. {reason}", stacklevel=2)
+    warn(f"This machine has a GPU, but device='auto' uses the CPU. {reason}", stacklevel=2)

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import TypeAlias
 
 from nnjit.support import notebook
+from nnjit.support.streams import Forgiving
 
 Notice: TypeAlias = Callable[[], AbstractContextManager[None]]
 """Gives a context to compile one kernel in."""
@@ -46,22 +47,19 @@ def allowed(verbose: bool) -> AbstractContextManager[None]:
 
 def is_watched() -> bool:
     """Whether stderr is a terminal that this process has to itself."""
-    try:
-        return sys.stderr.isatty() and not notebook.in_worker()
-    except (AttributeError, ValueError):  # there is none, or it is closed
-        return False
+    return Forgiving(sys.stderr).isatty() and not notebook.in_worker()
 
 
 @contextmanager
 def _in_terminal() -> Iterator[None]:
     """The cursor goes back to where it was, so a line that the program has begun is kept."""
     text = f"{TEXT}..."[: shutil.get_terminal_size().columns - 1]
-    back = "\b" * len(text)
-    print(text, end=back, file=sys.stderr, flush=True)
+    back, stderr = "\b" * len(text), Forgiving(sys.stderr)
+    print(text, end=back, file=stderr, flush=True)
     try:
         yield
     finally:
-        print(" " * len(text), end=back, file=sys.stderr, flush=True)
+        print(" " * len(text), end=back, file=stderr, flush=True)
 
 
 class CellNotice:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from nnjit.graph import Layout, Node, Op, Spec
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.scalar import Formula
+from nnjit.support.interruptions import fork_delayed
 
 
 class Epilogue(NamedTuple):
@@ -71,6 +73,7 @@ class Choice(NamedTuple):
 
 
 CHAINS: defaultdict[tuple[type[Op], str], list[Kernel]] = defaultdict(list)
+_registering = threading.RLock()
 
 
 def kernel(
@@ -101,8 +104,9 @@ def kernel(
 
     def register(lower: Lowering) -> Lowering:
         entry = Kernel(lower.__name__, lower, layouts or row_major, declines, fuses, tuned)
-        chain = CHAINS[op, device]
-        chain[:] = sorted([entry, *chain], key=lambda candidate: not candidate.tuned)
+        with fork_delayed(), _registering:
+            chain = CHAINS[op, device]
+            chain[:] = sorted([entry, *chain], key=lambda candidate: not candidate.tuned)
         return lower
 
     return register

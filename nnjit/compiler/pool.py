@@ -38,4 +38,5 @@ class ObjectPool:
         stack.append(item)
         self._idle[key] = stack
         if len(self._idle) > self._kinds:
-            self._idle.pop(list(self._idle)[0], None)  # noqa: RUF015 (an iterator would not be atomic)
+            for oldest in list(self._idle)[: -self._kinds]:  # another thread may have emptied it since
+                self._idle.pop(oldest, None)

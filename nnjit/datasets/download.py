@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from nnjit.datasets import idx
 from nnjit.errors import DataError, FormatError
 from nnjit.support.files import write_atomically
+from nnjit.support.first_use import undisturbed
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -65,7 +66,8 @@ class _BoundedBuffer(io.BytesIO):
 
 def _download(url: str, limit: int) -> bytes:
     try:
-        import pooch
+        with undisturbed():
+            import pooch
     except ImportError:
         raise DataError(
             "Downloading needs pooch: run `pip install pooch`, or pass root= a folder of IDX files."

@@ -14,7 +14,9 @@ from typing import Any, Self
 
 from nnjit.backends import notice
 from nnjit.support import notebook
+from nnjit.support.first_use import undisturbed
 from nnjit.support.interruptions import delays_fork
+from nnjit.support.streams import Forgiving
 
 WATCHED_SECONDS, LOGGED_SECONDS = 0.1, 10  # between two updates
 OWN_LINES, SHORT_SECONDS = 5, 2  # once a cell has that many bars, one that took less than this gives way to the next
@@ -63,16 +65,34 @@ def _worded(results: Mapping[str, float]) -> list[str]:
     return [f"{name}={value:.4g}" for name, value in results.items()]
 
 
+@functools.cache
+def _tqdm() -> Any:
+    with undisturbed():
+        from tqdm import tqdm
+
+        tqdm.get_lock()  # or threads that start together would each make one
+    return tqdm
+
+
+class _RecognisedStream(Forgiving):
+    """Equal to its stream, so that `tqdm.write` knows which bars to clear."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.stream
+
+
 class TextBar:
     """A tqdm bar, for a terminal or a log."""
 
     def __init__(self, title: str, total: int | None) -> None:
-        from tqdm import tqdm
-
         self.title = title
         self.results: Mapping[str, float] = {}
         interval = WATCHED_SECONDS if notice.is_watched() or "spyder_kernels" in sys.modules else LOGGED_SECONDS
-        self._bar: Any = tqdm(total=total, desc=title, unit="step", dynamic_ncols=True, mininterval=interval)
+        self._bar = _tqdm()(
+            total=total, desc=title, unit="step", dynamic_ncols=True, mininterval=interval, file=Forgiving(sys.stderr)
+        )
+        # Only now: a new bar that recognises stderr flushes it and stdout directly.
+        self._bar.fp = _RecognisedStream(sys.stderr)
 
     def advance(self, steps: int) -> None:
         self._label()

@@ -19,8 +19,11 @@ FORK_PATIENCE = 30  # seconds; what a fork waits for may itself be waiting for t
 
 
 @contextmanager
-def ctrl_c_delayed() -> Iterator[Callable[[], None]]:
-    """Delay Ctrl-C until the block ends, or calls the function that this yields. A second Ctrl-C acts at once."""
+def ctrl_c_delayed(even_repeated: bool = False) -> Iterator[Callable[[], None]]:
+    """Delay Ctrl-C until the block ends, or calls the function that this yields.
+
+    A second Ctrl-C acts at once, unless `even_repeated`.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield lambda: None
@@ -28,11 +31,12 @@ def ctrl_c_delayed() -> Iterator[Callable[[], None]]:
     pending: list[Any] = []
 
     def deliver() -> None:
-        if pending:
+        while pending:  # each, since the handler may be that of an outer block, which counts them
             handler(*pending.pop())
 
     def note(*arguments: Any) -> None:
-        deliver()
+        if not even_repeated:
+            deliver()
         pending.append(arguments)
 
     signal.signal(signal.SIGINT, note)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 
@@ -41,7 +42,8 @@ class Output:
         """Show or replace the content. `forms` has it under several MIME types, of which each front end picks one."""
         from IPython.display import display
 
-        if self._handle is None:
-            self._handle = display(forms, raw=True, display_id=True)
-        else:
-            self._handle.update(forms, raw=True)
+        with suppress(AttributeError, OSError, ValueError):  # the kernel first flushes whatever stdout and stderr are
+            if self._handle is None:
+                self._handle = display(forms, raw=True, display_id=True)
+            else:
+                self._handle.update(forms, raw=True)

@@ -17,6 +17,7 @@ from nnjit.backends.device import Device
 from nnjit.errors import TraceError
 from nnjit.graph import Spec
 from nnjit.ops.host import HostCall, WrongResult
+from nnjit.support.first_use import undisturbed
 
 # The function gets copies, which it may keep or change, and numbers in place of arrays without axes.
 TEMPLATE = """
@@ -62,7 +63,8 @@ def on_host(device: Device, change: Callable[[np.ndarray], None], vector: np.nda
 def _returned_type(op: HostCall, arguments: Sequence[np.ndarray]) -> types.Type:
     kinds = tuple(numba.typeof(np.empty((1,) * array.ndim, array.dtype)[()]) for array in arguments)
     try:
-        signature = numba.typeof(op.callee).get_call_type(op.callee.typingctx, kinds, {})
+        with undisturbed():
+            signature = numba.typeof(op.callee).get_call_type(op.callee.typingctx, kinds, {})
     except (NumbaError, TypeError) as error:
         raise TraceError(f"Numba cannot compile {op.name} for the arguments {kinds}: {error}") from error
     if signature is None:

@@ -27,7 +27,7 @@ from numba.core.serialize import runtime_build_excinfo_struct
 from nnjit.backends.cache import cached, compiling
 from nnjit.backends.cpu import host
 from nnjit.backends.fingerprint import fingerprint
-from nnjit.support.interruptions import fork_delayed
+from nnjit.support.first_use import undisturbed
 
 WORD = ir.IntType(64)
 OTHER_FAILURE = 1  # an entry's result when Numba has no description of what went wrong
@@ -53,8 +53,9 @@ def bind(kernel: Any, *arguments: Any) -> tuple[int, list[int]]:
     record: list[int] = []
     key = (kernel, _pack(arguments, record))
     if key not in _entries:
-        with fork_delayed(), global_compiler_lock:
-            _entries[key] = _new_entry(kernel, tuple(map(_type_of, arguments)))
+        with undisturbed(), global_compiler_lock:
+            if key not in _entries:  # another thread may have been first
+                _entries[key] = _new_entry(kernel, tuple(map(_type_of, arguments)))
     return _entries[key], record
 
 

@@ -27,8 +27,12 @@ def precompile_variants(program: CpuProgram, call: Call) -> None:
         reason = kernel.declines and kernel.declines(call.op, inputs, device, settings)
         if (kernel, specs[0].dtype) in _precompiled or (reason and not isinstance(reason, Unprofitable)):
             continue
-        _precompiled.add((kernel, specs[0].dtype))
         wanted, given = kernel.layouts(call.op, inputs, [natural(spec.ndim) for spec in inputs])
         arrays, stage = list(map(array, specs, [*wanted, *given])), CpuProgram(device, settings)
-        kernel.lower(stage, Call(call.op, arrays[: len(inputs)], arrays[len(inputs) :], [*wanted, *given]))
-        stage.finish()
+        try:
+            _precompiled.add((kernel, specs[0].dtype))  # first, since `lower` calls this function in turn
+            kernel.lower(stage, Call(call.op, arrays[: len(inputs)], arrays[len(inputs) :], [*wanted, *given]))
+            stage.finish()
+        except BaseException:  # such as Ctrl-C between two of its kernels
+            _precompiled.discard((kernel, specs[0].dtype))
+            raise

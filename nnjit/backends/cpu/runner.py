@@ -26,6 +26,7 @@ from nnjit.backends.cpu import system
 from nnjit.backends.cpu.compile import bind, njit, raise_failure
 from nnjit.backends.cpu.intrinsics import atomic_add, atomic_read, atomic_swap, call, is_true_at, pause, word_at
 from nnjit.backends.cpu.system import TIME_UTC, WAIT_LOCK
+from nnjit.support.first_use import undisturbed
 
 # The pool's state. What threads contend for has a cache line to itself.
 TAKEN, UNCLAIMED, UNFINISHED, ASLEEP, SHARDS_END, FAILURE, WAKE_UPS = range(0, 112, 16)
@@ -170,15 +171,15 @@ class Pool:
         self.reset()
 
     def reset(self) -> None:
-        """Start with no helpers. A forked child has none of its parent's, and either lock may be in any state."""
+        """Start with no helpers. A forked child has none of its parent's, and the lock may be in any state."""
         self.state[:LOCK], self.state[LOCK] = 0, system.new_held_lock()
-        self.helpers, self._growing = 0, threading.Lock()
+        self.helpers = 0
 
     def grow(self, helpers: int) -> None:
         if helpers <= self.helpers:
             return
         serve = native(_help, self.state)
-        with self._growing:
+        with undisturbed():
             while self.helpers < helpers:
                 threading.Thread(target=serve, name="nnjit helper", daemon=True).start()
                 self.helpers = self.state[HELPERS] = self.helpers + 1

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
+import functools
 import sys
-import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnjit.errors import DeviceError
+from nnjit.support.first_use import undisturbed
 
 if TYPE_CHECKING:
     from nnjit.backends.cuda.device import CudaDevice
@@ -23,7 +23,6 @@ FORKED = (
 )
 
 _devices: dict[int, CudaDevice | DeviceError] = {}  # a failure is kept too: it is slow to find, and lasts
-_opening = threading.Lock()
 
 
 class Driver(NamedTuple):
@@ -33,20 +32,10 @@ class Driver(NamedTuple):
 
 def open_device(index: int = 0) -> CudaDevice:
     """The one object for GPU `index`. If it cannot be used, a `DeviceError` says why."""
-    with _opening:
-        if index not in _devices:
-            driver = _started_driver()
-            if not 0 <= index < driver.gpus:
-                hint = (
-                    "NUMBA_ENABLE_CUDASIM is set."
-                    if _is_simulated()
-                    else "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
-                )
-                raise DeviceError(f"There is no cuda:{index}: the driver sees {driver.gpus} GPUs. {hint}")
-            try:
-                _devices[index] = _open(index, driver)
-            except DeviceError as error:
-                _devices[index] = error
+    if index not in _devices:
+        with undisturbed():
+            if index not in _devices:  # another thread may have been first
+                _devices[index] = _device_or_failure(index)
     if isinstance(device := _devices[index], DeviceError):
         raise DeviceError(*device.args) from device.__cause__
     device.context.check_process()
@@ -56,6 +45,17 @@ def open_device(index: int = 0) -> CudaDevice:
 def device_count() -> int:
     """How many GPUs the driver sees, whatever packages are installed. Raises `DeviceError` if it will not say."""
     return _started_driver().gpus
+
+
+def _device_or_failure(index: int) -> CudaDevice | DeviceError:
+    driver = _started_driver()
+    if not 0 <= index < driver.gpus:
+        hint = "NUMBA_ENABLE_CUDASIM is set." if _is_simulated() else "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        raise DeviceError(f"There is no cuda:{index}: the driver sees {driver.gpus} GPUs. {hint}")
+    try:
+        return _open(index, driver)
+    except DeviceError as error:
+        return error
 
 
 def _open(index: int, driver: Driver) -> CudaDevice:
@@ -95,16 +95,12 @@ def _started_driver() -> Driver:
 
 
 def _is_simulated() -> bool:
-    from numba import config
-
-    return bool(config.ENABLE_CUDASIM)
+    return bool(_numba_config().ENABLE_CUDASIM)
 
 
-def _reset_lock() -> None:
-    """Replace the lock in a forked child: another thread may have held it at the fork."""
-    global _opening
-    _opening = threading.Lock()
+@functools.cache
+def _numba_config() -> Any:
+    with undisturbed():
+        from numba import config
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+    return config

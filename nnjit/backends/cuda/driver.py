@@ -22,6 +22,7 @@ from nnjit.backends.cuda.arguments import numba_type, pack
 from nnjit.backends.cuda.array import Memory
 from nnjit.backends.cuda.context import Capability, Context, Kernel, Launch
 from nnjit.errors import DeviceError
+from nnjit.support.first_use import undisturbed
 
 OLDEST_CAPABILITY = (7, 5)
 STAGING_BUFFERS = 4
@@ -257,12 +258,19 @@ class DriverContext(Context):
         signature = tuple(map(numba_type, launch.args))
         identity = compile.identity(launch.kernel, signature)
         own_key = launch.kernel, identity[1]  # for one with dependencies, in which equal kernels may differ
-        if function := self._functions.get(identity) or self._functions.get(own_key):
+
+        def loaded() -> LoadedKernel | None:
+            return self._functions.get(identity) or self._functions.get(own_key)
+
+        if function := loaded():
             return function
-        with self._current():  # Numba asks the current context what to compile device functions for
-            image = compile.image(launch.kernel, signature, self.compute_capability())
-        with self._exclusive():
-            function = self._functions[own_key if image.dependencies else identity] = self._load(image)
+        with undisturbed():
+            if function := loaded():  # another thread was first
+                return function
+            with self._current():  # Numba asks the current context what to compile device functions for
+                image = compile.image(launch.kernel, signature, self.compute_capability())
+            with self._exclusive():
+                function = self._functions[own_key if image.dependencies else identity] = self._load(image)
         return function
 
     def _load(self, image: compile.Image) -> LoadedKernel:
