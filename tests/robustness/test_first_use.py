@@ -118,6 +118,22 @@ def test_ctrl_c_waits_for_a_gpu_kernel_to_compile(cuda, monkeypatch):
     assert device.read(array) == 7
 
 
+def test_the_finalizers_of_a_compiles_garbage_run_while_ctrl_c_waits():
+    presses = Presses()
+
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            presses()
+
+    with pytest.raises(KeyboardInterrupt), undisturbed():
+        Cycle()
+    assert gc.isenabled()
+    assert not presses.raised_inside
+
+
 def test_a_second_ctrl_c_in_a_compile_still_cuts_short_the_block_around_it():
     with ctrl_c_delayed(), pytest.raises(KeyboardInterrupt), undisturbed():
         (presses := Presses())()
