@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nnjit.backends.registry import Call, kernel
 from nnjit.graph import Node, Op, Spec, Value
 from nnjit.ops.dispatch import array_function
+from nnjit.support.first_use import undisturbed
 
 if TYPE_CHECKING:
     from nnjit.backends.cpu.compile import njit
@@ -21,4 +22,5 @@ def __getattr__(name: str) -> Any:
     """`njit` is fetched on first use, so that importing nnjit does not import Numba."""
     if name != "njit":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("nnjit.backends.cpu.compile").njit
+    with undisturbed():
+        return importlib.import_module("nnjit.backends.cpu.compile").njit

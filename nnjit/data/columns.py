@@ -73,6 +73,14 @@ class Column:
             part = part.astype(self.row.dtype)
         return part.reshape(len(part), *self.row.shape)
 
+    def on_host(self, rows: slice | np.ndarray) -> np.ndarray:
+        """As `take`, but always a NumPy array."""
+        if not self.gpu:
+            return self.take(rows)
+        pieces = [rows] if isinstance(rows, slice) else [slice(row, row + 1) for row in rows]
+        part = np.concatenate([downloaded(self.array[piece]) for piece in pieces])
+        return Column(self.name, part, self.row).take(slice(None))
+
     def chunks(self, elements: int = HOST_CHUNK) -> Iterator[slice]:
         rows = max(1, elements // max(1, math.prod(self.row.shape)))
         return (slice(start, start + rows) for start in range(0, len(self), rows))

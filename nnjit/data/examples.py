@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjit.backends.reference import interpret
 from nnjit.compiler.lookups import lookups
-from nnjit.data.arrays import Names, any_array, column_names, downloaded
+from nnjit.data.arrays import Names, any_array, column_names
 from nnjit.data.columns import Column
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value
@@ -20,12 +20,13 @@ from nnjit.graph.sources import FromSize
 from nnjit.graph.spec import Shape
 from nnjit.nn.constraints import WEIGHT, Wanted, convertible
 from nnjit.nn.free_axes import matches
-from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
+from nnjit.nn.losses import CrossEntropy, Loss
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
 from nnjit.ops.control import Control
 from nnjit.ops.index import IndexRange
-from nnjit.support.options import listed, non_negative
+from nnjit.ops.loss import misplaced_classes
+from nnjit.support.options import listed
 
 Item = TypeVar("Item")
 
@@ -113,28 +114,11 @@ class Checker:
         for target, fitted in zip(targets, self.names[len(inputs) :], strict=True):
             if set(target.names or ()) == set(fitted or ()):  # other names may well be for the same things
                 _check_names(target, fitted)
-        by_row = _for_each_output(sample_weight, prefix + "sample_weight", count)
+        for head, target in zip(heads, targets, strict=True):
+            _check_class_axis(head.loss, target)
+        by_row = for_each_output(sample_weight, prefix + "sample_weight", count)
         weights = map(self._weights, (head.loss for head in heads), outputs, targets, by_row)
         return Examples(inputs, tuple(targets), tuple(weights))
-
-    def weighed_by_class(
-        self, examples: Examples[Column], class_weight: Any, exempt: np.ndarray | None = None
-    ) -> Examples[Column]:
-        """Multiply each row's weight by that of its class, except in the rows that `exempt` marks."""
-        assert self.objective is not None
-        heads, weights = self.objective.heads, list(examples.weights)
-        outputs = self.network.output_rows(self.sizes(examples.inputs))
-        count = len(heads) if self.network.lists_outputs else None
-        for index, (name, given) in enumerate(_for_each_output(class_weight, "class_weight", count)):
-            if given is None:
-                continue
-            products = _class_weights(name, given, heads[index].loss, outputs[index], examples.targets[index])
-            if exempt is not None:
-                products[exempt] = 1
-            if (by_row := weights[index]) is not None:
-                products = (products.T * downloaded(by_row.take(slice(None))).T).T
-            weights[index] = Column(name, products, Spec(products.shape[1:], outputs[index].dtype))
-        return examples._replace(weights=tuple(weights))
 
     def output_gradients(self, x: Any, gradient: Any) -> Examples[Column]:
         """Check the inputs and the output gradients of `Model.backward`. The gradients take the targets' place."""
@@ -160,7 +144,7 @@ class Checker:
         return column
 
     def _weights(self, loss: Loss, output: Spec, target: Column, by_row: tuple[str, Any]) -> Column | None:
-        """A weight for each row, or for each of the loss's terms as far as the weights have axes."""
+        """A weight for each row, or for each of the loss's terms as far as the weights have axes. Padding has none."""
         name, data = by_row
 
         def wants(given: Spec) -> Wanted:
@@ -169,7 +153,12 @@ class Checker:
                 raise ShapeError(f"`{name}` must have one number for each row, but its rows are {given.shape}.")
             return Wanted(Spec(shape, output.dtype), WEIGHT)
 
-        return None if data is None else self._column(data, name, target, wants)
+        given = None if data is None else self._column(data, name, target, wants)
+        if not isinstance(loss, CrossEntropy) or loss.ignore_index is None:
+            return given
+        weights = np.concatenate([target.on_host(rows) != loss.ignore_index for rows in target.chunks()])
+        weights = weights if given is None else (weights.T * given.on_host(slice(None)).T).T
+        return Column(name, weights, Spec(target.row.shape, output.dtype))
 
     @cached_property
     def lookups(self) -> list[tuple[Node, IndexRange, Graph]]:
@@ -195,7 +184,7 @@ class Checker:
     ) -> None:
         read, (_, lowest, length) = [columns[value] for value in graph.inputs], own
         for rows in read[0].chunks() if isinstance(length, int) else ():
-            batch = [downloaded(column.take(rows)).astype(column.row.dtype) for column in read]
+            batch = [column.on_host(rows).astype(column.row.dtype) for column in read]
             [indices] = interpret(graph.at({**sizes, "batch": len(batch[0])}), batch, {})
             wrong = (indices < lowest) | (indices >= length)
             if wrong.any():
@@ -218,7 +207,7 @@ def _named(given: Any, name: str, count: int | None, things: str) -> list[tuple[
     return [(f"{name}[{index}]", data) for index, data in enumerate(given)]
 
 
-def _for_each_output(given: Any, name: str, count: int | None) -> list[tuple[str, Any]]:
+def for_each_output(given: Any, name: str, count: int | None) -> list[tuple[str, Any]]:
     """One setting for all outputs, or a list with one for each."""
     is_listed = isinstance(given, list | tuple) and not all(np.isscalar(entry) for entry in given)
     return _named(given, name, count, "outputs") if count and is_listed else [(name, given)] * (count or 1)
@@ -229,6 +218,16 @@ def _check_names(column: Column, fitted: Names | None) -> None:
         raise DataError(
             f"The model was fitted on the columns {listed(fitted, 40)}, but `{column.name}` has "
             f"{listed(column.names, 40)}. Select them in the first order."
+        )
+
+
+def _check_class_axis(loss: Loss, target: Column) -> None:
+    if not (isinstance(loss, CrossEntropy) and target.row.dtype.kind == "f" and target.row.ndim > 1):
+        return
+    if axis := misplaced_classes(target.on_host(next(target.chunks())), loss.axis):
+        raise DataError(
+            f"`{target.name}` adds up to 1 along axis {axis}, but not along axis {loss.axis}, where the loss takes the "
+            f"classes to be. Pass `loss=nj.losses.CrossEntropy(axis={axis})`."
         )
 
 
@@ -263,25 +262,3 @@ def check_rows(column: Column, first: Column) -> None:
         raise ShapeError(f"`{first.name}` has {len(first)} rows, but `{column.name}` has {len(column)}.")
     if not len(column):
         raise DataError(f"`{column.name}` has no rows.")
-
-
-def _class_weights(name: str, given: Any, loss: Loss, output: Spec, target: Column) -> np.ndarray:
-    """The weight of each target's class. A soft target mixes those of its classes."""
-    if not isinstance(loss, CrossEntropy | BinaryCrossEntropy):
-        raise DataError(f"`{name}` needs a cross-entropy loss, which has classes; use `sample_weight` with this one.")
-    classes = output.shape[-1] if isinstance(loss, CrossEntropy) else 2
-    if isinstance(given, Sequence | np.ndarray) and len(given) == classes:
-        given = dict(enumerate(given))
-    if not isinstance(given, Mapping) or not set(given) <= set(range(classes)):
-        raise DataError(
-            f"`{name}` must be {classes} numbers, or a dict whose keys are classes from 0 to {classes - 1}, "
-            f"but got {given!r}."
-        )
-    table = np.array([non_negative(name, given.get(label, 1)) for label in range(classes)])
-
-    def weigh(targets: np.ndarray) -> np.ndarray:
-        if isinstance(loss, BinaryCrossEntropy):
-            return table[0] + (table[1] - table[0]) * targets
-        return table[targets.astype(np.int64)] if target.row.dtype.kind == "i" else targets @ table
-
-    return np.concatenate([weigh(downloaded(target.take(rows))) for rows in target.chunks()])

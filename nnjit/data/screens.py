@@ -54,6 +54,8 @@ class Screens:
         signature, arrays = self._signature(x, y)
         if signature is None or signature in self._known or not all(map(_is_small_and_plain, arrays)):
             return
+        if len(examples.flat) > len(arrays):  # the full check has made weights, for an `ignore_index`
+            return
         positions = {value: position for position, value in enumerate(self._checker.network.graph.inputs)}
         sizes = self._checker.sizes(examples.inputs)
         ranges = [index_range_at(own, sizes) for _, own, _ in self._checker.lookups]

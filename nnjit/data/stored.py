@@ -33,8 +33,7 @@ class StoredArray:
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         if isinstance(rows, slice):
-            part = self._data[rows]
-            return self._convert(part.data if np.ma.isMA(part) and not np.ma.is_masked(part) else part)
+            return self._convert(self._data[rows])
         taken, order = np.empty((len(rows), *self.shape[1:]), self.dtype), np.argsort(rows)
         is_far = (np.diff(rows[order]) > self._gap) | (np.diff(rows[order] // self._most_rows) > 0)
         for places in np.split(order, np.flatnonzero(is_far) + 1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import signal
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nnjit.support import launcher
+from nnjit.support.streams import Forgiving
 
 
 class Watch:
@@ -56,8 +56,7 @@ def watch() -> Watch:
 
 def flush_output() -> None:
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(OSError, ValueError):  # it is closed
-            stream.flush()
+        Forgiving(stream).flush()
 
 
 def _die_if_failed(has_failed: bool) -> None:

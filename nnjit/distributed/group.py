@@ -26,6 +26,7 @@ from nnjit.distributed.messages import Messages
 from nnjit.errors import RankError
 from nnjit.support import launcher
 from nnjit.support.extras import needed_for
+from nnjit.support.streams import Forgiving
 
 GRACE_SECONDS = 10  # how long a failed rank gives the others to finish, and rank 0 perhaps to save
 POLL_SECONDS = 0.2  # how long a rank that is leaving listens to each of the others
@@ -158,11 +159,11 @@ class Group:
         try:
             yield
         except BaseException:
-            traceback.print_exc()
+            traceback.print_exc(file=Forgiving(sys.stderr))
             self._abort()
 
     def _abort(self) -> NoReturn:
-        print(f"Rank {self.rank} has failed, and ends the job.", file=sys.stderr)
+        print(f"Rank {self.rank} has failed, and ends the job.", file=Forgiving(sys.stderr))
         ending.flush_output()
         time.sleep(OUTPUT_SECONDS)
         self._mpi.COMM_WORLD.Abort(1)

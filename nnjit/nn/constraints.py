@@ -30,7 +30,10 @@ WEIGHT = Constraint(lambda x: np.isfinite(x) & (x >= 0), "a weight must be finit
 
 
 @functools.lru_cache  # equal constraints share the plan that checks them on a GPU
-def label_below(classes: int) -> Constraint:
+def label_below(classes: int, ignored: int | None = None) -> Constraint:
+    if ignored is not None:
+        holds, wording, _ = label_below(classes)
+        return Constraint(lambda x: holds(x) | (x == ignored), f"{wording}, or the `ignore_index`, {ignored}")
     return Constraint(
         lambda x: (x >= 0) & (x < classes) & (x == np.floor(x)),
         f"with {classes} outputs a label must be an integer from 0 to {classes - 1}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjit import ops
 from nnjit.errors import DataError, FormatError, ShapeError, TraceError
-from nnjit.graph import BATCH, Graph, Spec, Value, placeholder
+from nnjit.graph import BATCH, Graph, Spec, Value, constant, placeholder
 from nnjit.graph.size import Sizes, bound, has_batch, solved
 from nnjit.graph.trace import tracing
 from nnjit.nn import links
@@ -22,9 +22,18 @@ from nnjit.nn.free_axes import FreeAxes, free_sizes
 from nnjit.nn.modes import Mode
 from nnjit.nn.network import free_axes_of, row_of
 from nnjit.ops.elementwise import elementwise, indicator
-from nnjit.ops.loss import class_losses, floored_log, log_loss_of_logit, log_loss_of_probability, paired, squared_error
+from nnjit.ops.loss import (
+    class_losses,
+    floored_log,
+    log_loss_of_logit,
+    log_loss_of_probability,
+    paired,
+    squared_error,
+    weigh,
+)
 from nnjit.scalar import Formula, where
-from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown
+from nnjit.scalar.formula import retraced
+from nnjit.support.options import flag, fraction, function_name, positive, require_arguments, unknown, whole_number
 
 MOST_TRACES = 64  # per user's loss. Only targets whose lengths vary apart from the output's need many.
 
@@ -56,6 +65,9 @@ class Loss:
 
     def _term(self, prediction: Any, target: Any) -> Any:
         raise NotImplementedError
+
+    def _classes_last(self, prediction: Value, target: Value) -> tuple[Value, Value]:
+        return prediction, target
 
     @staticmethod
     def _paired(output: Spec, given: Spec, name: str) -> Spec:
@@ -141,6 +153,10 @@ class LogLoss(Loss):
             )
         return replace(self, from_logits=activation is None)
 
+    def _terms(self, prediction: Value, target: Value, class_weights: Sequence[float] | None = None) -> Value:
+        """With `class_weights`, each class's part of a term has that class's weight."""
+        raise NotImplementedError
+
     def _logits(self, prediction: Value) -> Value | None:
         return prediction if self.from_logits else type(self)._logits_behind(prediction)
 
@@ -153,60 +169,101 @@ class BinaryCrossEntropy(LogLoss):
     def _target(self, output: Spec, given: Spec, name: str) -> Wanted:
         return Wanted(self._paired(output, given, name), PROBABILITY)
 
-    def _terms(self, prediction: Value, target: Value) -> Value:
+    def _terms(self, prediction: Value, target: Value, class_weights: Sequence[float] | None = None) -> Value:
         if self.label_smoothing:
             target = elementwise(lambda t: t + self.label_smoothing * (0.5 - t), target, name="smooth labels")
         logits = self._logits(prediction)
-        if logits is None:
-            return paired(log_loss_of_probability, prediction, target)
-        return paired(log_loss_of_logit, logits, target)
+        term = log_loss_of_probability if logits is None else log_loss_of_logit
+        weighted = term if class_weights is None else _weighted_by_class(term, *class_weights)
+        return paired(weighted, prediction if logits is None else logits, target)
 
 
+def _weighted_by_class(term: Callable[[Any, Any], Any], negative: float, positive: float) -> Callable[[Any, Any], Any]:
+    def weighted_log_loss(prediction: Any, target: Any) -> Any:
+        weight = negative * (1 - target) + positive * target
+        return where(weight == 0, 0, weight * term(prediction, positive * target / weight))
+
+    return weighted_log_loss
+
+
+@dataclass(frozen=True, kw_only=True)
 class CrossEntropy(LogLoss):
-    """-sum(t log(p)) over the last axis, for integer labels or rows of probabilities t.
+    """-sum(t log(p)) over the classes, for integer labels or probabilities t.
 
-    A final `Softmax` is fused; with no final activation, outputs are logits. `label_smoothing` moves that fraction
-    of each target evenly onto the classes whose logits are finite.
+    A final `Softmax` is fused; with no final activation, outputs are logits.
+
+    Args:
+        label_smoothing: moves that fraction of each target evenly onto the classes whose logits are finite.
+        axis: that of the classes. For PyTorch's (N, classes, ...) it is 1.
+        ignore_index: a label that marks padding, which the loss and the metrics leave out.
     """
+
+    axis: int = -1
+    ignore_index: int | None = None
 
     link, _logits_behind = "Softmax", links.before_softmax
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("axis", self.axis, least=-64)
+        if self.ignore_index is not None:
+            whole_number("ignore_index", self.ignore_index, least=-(2**63))
+
     def _for_output(self, output: Value) -> Self:
-        if output.ndim < 2 or output.shape[-1] in (0, 1):
+        if output.ndim < 2 or not 0 < abs(self.axis) < output.ndim or output.shape[self.axis] in (0, 1):
+            axis = "the last axis" if self.axis == -1 else f"axis {self.axis}, which cannot be the batch's"
             raise ShapeError(
-                f"Cross-entropy needs at least 2 classes on the last axis, but the net gives {output.shape}. "
+                f"Cross-entropy needs at least 2 classes on {axis}, but the net gives {output.shape}. "
                 'For one output use "binary_cross_entropy".'
             )
-        return super()._for_output(output)
+        return replace(self, from_logits=LogLoss._for_output(self, self._moved(output)).from_logits)
 
     def _target(self, output: Spec, given: Spec, name: str) -> Wanted:
-        labels = output.shape[:-1]
+        place = self.axis - (self.axis > 0)
+        labels, classes = self._terms_shape(output, given), output.shape[place]
         if given.shape == output.shape:
+            if self.ignore_index is not None:
+                raise DataError(f"`ignore_index` is for labels, but `{name}` has probabilities; use `sample_weight`.")
             return Wanted(output, PROBABILITY)
-        if given.shape in (labels, (*labels, 1)):
-            return Wanted(Spec(labels, np.int64), label_below(output.shape[-1]))
+        if given.shape in (labels, (*labels, 1), (*output.shape[:place], 1, *output.shape[place:][1:])):
+            return Wanted(Spec(labels, np.int64), label_below(classes, self.ignore_index))
+        others = [axis for axis in range(output.ndim) if given.shape == _without(output.shape, axis)]
+        hint = f" For classes on axis {others[0] + 1}, pass `CrossEntropy(axis={others[0] + 1})`." if others else ""
         raise ShapeError(
             f"The net gives rows of shape {output.shape}, so `{name}` needs rows of labels {labels} or of "
-            f"probabilities {output.shape}, but its rows have the shape {given.shape}."
+            f"probabilities {output.shape}, but its rows have the shape {given.shape}.{hint}"
         )
 
     def _usual_target(self, output: Spec) -> Spec:
-        return Spec(output.shape[:-1], np.int64)
+        return Spec(self._terms_shape(output, output), np.int64)
 
     def _terms_shape(self, output: Spec, target: Spec) -> tuple[Any, ...]:
-        return output.shape[:-1]
+        return _without(output.shape, self.axis - (self.axis > 0))
 
-    def _terms(self, prediction: Value, target: Value) -> Value:
+    def _moved(self, x: Value) -> Value:
+        return x if self.axis in (-1, x.ndim - 1) else ops.moveaxis(x, self.axis, -1)
+
+    def _classes_last(self, prediction: Value, target: Value) -> tuple[Value, Value]:
+        return self._moved(prediction), self._moved(target) if target.ndim == prediction.ndim else target
+
+    def _terms(self, prediction: Value, target: Value, class_weights: Sequence[float] | None = None) -> Value:
+        prediction, target = self._classes_last(prediction, target)
         logits = self._logits(prediction)
-        logs = elementwise(floored_log, prediction) if logits is None else ops.log_softmax(logits)
-        losses = class_losses(logs, target)
+        logs = weighted = elementwise(floored_log, prediction) if logits is None else ops.log_softmax(logits)
+        if class_weights is not None:
+            weighted = elementwise(weigh, logs, constant(class_weights, logs.dtype))
+        losses = class_losses(weighted, target)
         if not self.label_smoothing:
             return losses
         is_open: Any = prediction > 0 if logits is None else np.isfinite(logs)
         count = ops.sum(indicator(lambda x: x, logs.dtype, is_open), -1)
-        uniform = ops.sum(ops.where(is_open, logs, 0.0), -1) / count
+        uniform = ops.sum(ops.where(is_open, weighted, 0.0), -1) / count
         share = self.label_smoothing
         return elementwise(lambda own, other: (1 - share) * own - share * other, losses, uniform, name="smooth labels")
+
+
+def _without(shape: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
+    return *shape[:axis], *shape[axis:][1:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +384,7 @@ def as_loss(given: object) -> Loss:
     if isinstance(given, LossFactory) or (isinstance(given, type) and issubclass(given, Loss)):
         return given()
     if isinstance(given, Loss):
-        return given
+        return retraced(given) if isinstance(given, Pointwise) else given
     if isinstance(given, type) or not callable(given):
         raise DataError(f"`loss` must be a name, one from `nnjit.losses` or a function, but got {given!r}.")
     require_arguments(given, "A loss", "prediction", "target")

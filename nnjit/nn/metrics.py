@@ -34,16 +34,25 @@ class Metric:
         """A copy of the metric that is specialised to this output of the net."""
         return self
 
-    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
-        """A batch's statistics, which are concatenated over batches. By default: the mean of `_terms`."""
-        return [ops.reshape(ops.mean(self._terms(prediction, target, loss)), 1)]
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
+        """A batch's statistics, which are concatenated over batches. By default: the mean of `_terms`.
+
+        `counted` is False for the rows, or the places in them, that are padding. A statistic that a batch without it
+        leaves out counts as 1.
+        """
+        terms = self._terms(*loss._classes_last(prediction, target), loss)
+        if counted is None:
+            return [ops.reshape(ops.mean(terms), 1)]
+        counted = _aligned(counted, terms)
+        return [ops.reshape(ops.mean(x), 1) for x in (ops.where(counted, terms, 0), cast(counted, terms.dtype))]
 
     def _terms(self, prediction: Value, target: Value, loss: Loss) -> Value:
         raise NotImplementedError
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
         """The metric over all rows. `sizes` has the number of rows in each batch."""
-        return float(np.average(statistics[0].astype(np.float64), weights=sizes))
+        means, *shares = (each.astype(np.float64) for each in statistics)
+        return _quotient((sizes * means).sum(), math.prod(shares, start=sizes).sum())
 
     def _like(self, prediction: Value, target: Value) -> Value:
         if target.shape != prediction.shape:
@@ -64,6 +73,18 @@ class Metric:
         return ops.reshape(target, prediction.shape[:-1])
 
 
+def _aligned(counted: Value, terms: Value) -> Value:
+    """`counted`, to broadcast against `terms`. Along axes that these lack, one place that counts is enough."""
+    shared = max(n for n in range(1 + min(counted.ndim, terms.ndim)) if counted.shape[:n] == terms.shape[:n])
+    if shared < counted.ndim:
+        counted = ops.any(counted, tuple(range(shared, counted.ndim)))
+    return ops.reshape(counted, counted.shape + (1,) * (terms.ndim - shared))
+
+
+def _quotient(total: float, count: float) -> float:
+    return float(total / count) if count else math.nan
+
+
 def _has_classes(prediction: Value, loss: Loss) -> bool:
     """Whether the last axis holds classes. A cross-entropy over a free axis may meet a single one."""
     return prediction.ndim > 1 and (prediction.shape[-1] > 1 or isinstance(loss, CrossEntropy))
@@ -72,14 +93,17 @@ def _has_classes(prediction: Value, loss: Loss) -> bool:
 class Share(Metric):
     """The fraction of `_terms` that are 1. They are counted, since a batch's own fraction would be rounded."""
 
-    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
-        terms = self._terms(prediction, target, loss)
-        hits, per_row = ops.reshape(ops.sum(terms), 1), math.prod(terms.shape[1:])
-        return [hits] if per_row == 1 else [hits, constant(np.array([per_row]))]
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
+        terms = self._terms(*loss._classes_last(prediction, target), loss)
+        per_row = constant(np.array([math.prod(terms.shape[1:])], np.float64))
+        if counted is None:
+            return [ops.reshape(ops.sum(terms), 1), *[per_row] * (math.prod(terms.shape[1:]) != 1)]
+        counted = _aligned(counted, terms)
+        return [ops.reshape(ops.sum(ops.where(counted, terms, 0)), 1), per_row * ops.mean(counted)]
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
         hits, *per_row = statistics
-        return float(hits.sum(dtype=np.float64) / math.prod(per_row, start=sizes).sum())
+        return _quotient(hits.sum(dtype=np.float64), np.rint(math.prod(per_row, start=sizes).sum()))
 
 
 @dataclass(frozen=True)
@@ -155,20 +179,33 @@ class R2(Metric):
     def _for_output(self, output: Value) -> Metric:
         return PooledR2(axes) if (axes := free_axes_of(output)) else self
 
-    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
-        target = self._like(prediction, target)
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
+        prediction, target = loss._classes_last(prediction, self._like(prediction, target))
+        return self._moments(prediction, target, None if counted is None else _aligned(counted, target))
+
+    def _moments(self, prediction: Value, target: Value, counted: Value | None) -> list[Value]:
+        """For each output: a number near the mean, three means, and the share of the rows that count."""
+        ones = constant(np.ones((1, *target.shape[1:])), target.dtype)
+        share = ones if counted is None else ones * ops.mean(cast(counted, target.dtype), 0, keepdims=True)
+
+        def mean(x: Value) -> Value:
+            if counted is None:
+                return ops.mean(x, 0, keepdims=True)
+            return ops.mean(ops.where(counted, x, 0), 0, keepdims=True) / ops.where(share == 0, 1, share)
+
         # Deviations from the batch's rounded mean are exact enough to correct it, and to give the variance.
-        centre = ops.mean(target, 0, keepdims=True)
-        deviation = target - centre
-        terms = deviation, deviation**2, losses.MSE()._terms(prediction, target)
-        return [centre, *(ops.mean(term, 0, keepdims=True) for term in terms)]
+        deviation = target - (centre := mean(target))
+        return [centre, *map(mean, (deviation, deviation**2, losses.MSE()._terms(prediction, target))), share]
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
-        centres, shifts, squares, errors = (each.astype(np.float64) for each in statistics)
+        *moments, shares = (each.astype(np.float64).reshape(len(sizes), -1) for each in statistics)
+        if not (has_rows := shares.any(0)).any():
+            return math.nan
+        centres, shifts, squares, errors, counts = (x[:, has_rows] for x in (*moments, shares * sizes[:, None]))
         means = centres + shifts
-        overall = np.average(means, 0, sizes)
-        variance = np.average(squares - shifts**2 + (means - overall) ** 2, 0, sizes)
-        error = np.average(errors, 0, sizes)
+        overall = np.average(means, 0, counts)
+        variance = np.average(squares - shifts**2 + (means - overall) ** 2, 0, counts)
+        error = np.average(errors, 0, counts)
         varies = variance > (np.finfo(statistics[0].dtype).eps * overall / 64) ** 2
         return float(np.mean(np.where(varies, 1 - error / np.where(varies, variance, 1), error == 0)))
 
@@ -183,14 +220,19 @@ class PooledR2(R2):
     def name(self) -> str:
         return "r2"
 
-    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
         axes = [1 + axis for axis in self.free_axes]
         places = math.prod(prediction.shape[axis] for axis in axes)
-        ours, theirs = (
-            ops.reshape(ops.moveaxis(x, axes, range(1, 1 + len(axes))), (len(x) * places, -1))
-            for x in (prediction, self._like(prediction, target))
-        )
-        return [*super()._statistics(ours, theirs, loss), constant(np.array([places]))]
+
+        def pooled(x: Value) -> Value:
+            return ops.reshape(ops.moveaxis(x, axes, range(1, 1 + len(axes))), (len(x) * places, -1))
+
+        if counted is not None:
+            moved, _ = loss._classes_last(prediction, target)
+            counted = ops.broadcast_to(_aligned(counted, moved), moved.shape)
+            counted = pooled(ops.moveaxis(counted, -1, loss.axis) if isinstance(loss, CrossEntropy) else counted)
+        moments = self._moments(pooled(prediction), pooled(self._like(prediction, target)), counted)
+        return [*moments, constant(np.array([places]))]
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
         return super()._combine(sizes * statistics[-1], *statistics[:-1])
@@ -198,7 +240,7 @@ class PooledR2(R2):
 
 @dataclass(frozen=True, eq=False)  # the function need not be hashable
 class OfArrays(Metric):
-    """A user's function of NumPy arrays `(prediction, target)`. It sees all rows of one shape at once."""
+    """A user's function of NumPy arrays `(prediction, target)`. It sees all rows of one shape, padding and all."""
 
     label: str
     function: Callable[[np.ndarray, np.ndarray], Any]
@@ -209,7 +251,7 @@ class OfArrays(Metric):
     def name(self) -> str:
         return self.label
 
-    def _statistics(self, prediction: Value, target: Value, loss: Loss) -> list[Value]:
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
         return [prediction, target]
 
     def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from nnjit.errors import TraceError
 from nnjit.graph import Value
+from nnjit.graph.trace import at_users_line
 from nnjit.nn.init import InitializerLike
 
 if TYPE_CHECKING:
@@ -47,17 +49,20 @@ class Module:
 
     def parameter(self, name: str, shape: Sequence[int], init: InitializerLike) -> Value:
         """In `forward`: a weight of this module, which training changes."""
-        return self._tracer().weight(self, name, shape, init, trainable=True)
+        return self._tracer("parameter").weight(self, name, shape, init, trainable=True)
 
     def buffer(self, name: str, shape: Sequence[int], init: InitializerLike) -> Value:
         """In `forward`: an array that is saved and loaded with the weights, but that no optimizer changes.
 
         Its `assign(value)` changes it, unless the layer is frozen or the step diverges.
         """
-        return self._tracer().weight(self, name, shape, init, trainable=False)
+        return self._tracer("buffer").weight(self, name, shape, init, trainable=False)
 
-    def _tracer(self) -> Tracer:
+    def _tracer(self, method: str | None = None) -> Tracer:
         tracer = TRACER.get()
+        if tracer is None and method:
+            advice = f"Move `self.{method}(...)` from `__init__` into `forward`, where the input's shape is known."
+            raise TraceError(at_users_line(f"A module holds no weights until a model traces it. {advice}"))
         if tracer is None:
             raise TraceError(
                 f"{self!r} only describes a layer, and holds no weights. To run it, build a model: "
@@ -85,7 +90,18 @@ def joined(path: str, name: str) -> str:
 
 
 def is_within(name: str, path: str) -> bool:
-    return not path or name == path or name.startswith(path + ".")
+    return matched_length(name, path) is not None
+
+
+def matched_length(name: str, path: str) -> int | None:
+    """How much of `name` is the layer or weight that `path` names, if any is. A "*" in `path` stands for any text."""
+    if not path or name == path or name.startswith(path + "."):
+        return len(path)
+    if "*" not in path:
+        return None
+    pattern = ".*?".join(map(re.escape, path.removeprefix("*.").split("*")))
+    match = re.match(r"(.*?\.)??" * path.startswith("*.") + pattern + r"(?=\.|$)", name)
+    return match and match.end()
 
 
 def walk(module: Module, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
@@ -117,6 +133,13 @@ def as_module(layer: object) -> Module:
         return layer
     if isinstance(layer, type) and issubclass(layer, Module):
         raise TraceError(f"Expected a layer, but got its class: write `{layer.__name__}()`.")
+    if any(kind.__module__.startswith(("torch.", "keras.", "flax.")) for kind in type(layer).__mro__):
+        raise TraceError(
+            at_users_line(
+                f"{type(layer).__name__} is another library's layer, which nnjit cannot trace. Write the net with "
+                "nnjit's layers, under the same names, and then call `model.load_state_dict(module.state_dict())`."
+            )
+        )
     if not callable(layer):
         raise TraceError(f"Expected a layer or a function of `nnjit.ops`, but got {layer!r}.")
     return Lambda(layer)

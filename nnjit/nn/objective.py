@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,15 +11,17 @@ import numpy as np
 from nnjit import ops
 from nnjit.errors import DataError
 from nnjit.graph import Value, constant, scope
-from nnjit.nn.losses import Loss, as_loss
+from nnjit.nn.losses import LogLoss, Loss, as_loss
 from nnjit.nn.metrics import Metric, as_metric
 from nnjit.nn.network import Network
 from nnjit.ops.elementwise import cast, elementwise
+from nnjit.ops.loss import weigh
 from nnjit.scalar import where
 from nnjit.support.options import non_negative
 
 Key: TypeAlias = tuple[str, int]  # the name of what is reported, and which of its statistics
 Statistics: TypeAlias = dict[Key, np.ndarray]  # each joined over batches along its first axis
+ClassWeights: TypeAlias = tuple[tuple[float, ...] | None, ...]  # for each output
 SIZES: Key = ("", 0)  # the number of rows in each batch
 # Ranks report their shards as batches, each with the whole step's loss. This is 1 for the first of a step, and else 0.
 BEGINS_STEP: Key = ("", 1)
@@ -37,13 +39,26 @@ class Head:
         return self.prefix + "loss", 0
 
     def trace(
-        self, prediction: Value, target: Value, weights: Value | None, rows: range | None
+        self,
+        prediction: Value,
+        target: Value,
+        weights: Value | None,
+        rows: range | None,
+        by_class: Sequence[float] | None,
+        are_normalized: bool,
     ) -> tuple[Value, dict[Key, Value]]:
-        terms = self.loss._terms(prediction, target)
-        means = [ops.mean(terms)] if weights is None else _weighted_mean(terms, weights, rows)
+        if isinstance(self.loss, LogLoss):
+            terms = self.loss._terms(prediction, target, by_class)
+        else:
+            terms = self.loss._terms(prediction, target)
+        means, counted = [ops.mean(terms)], None
+        if weights is not None:
+            own_weights = weights if rows is None else weights[rows.start : rows.stop]
+            means = _weighted_mean(terms, own_weights, weights != 0 if are_normalized else weights)
+            counted = own_weights != 0
         statistics = {(self.prefix + "loss", index): ops.reshape(mean, 1) for index, mean in enumerate(means)}
         for metric in self.metrics:
-            own = metric._statistics(prediction, target, self.loss)
+            own = metric._statistics(prediction, target, self.loss, counted)
             statistics |= {(self.prefix + metric.name, index): value for index, value in enumerate(own)}
         return means[0], statistics
 
@@ -59,13 +74,10 @@ class Head:
         return report
 
 
-def _weighted_mean(terms: Value, weights: Value, rows: range | None) -> list[Value]:
-    """sum(weight * term) / sum(weight), or 0 if nothing has weight; and the mean weight."""
-    weights = cast(weights, terms.dtype)
-    own = weights if rows is None else weights[rows.start : rows.stop]
-    spread = ops.reshape(own, own.shape + (1,) * (terms.ndim - own.ndim))
-    weighted = elementwise(lambda term, weight: where(weight == 0, 0, term * weight), terms, spread, name="weigh")
-    mean_weight = ops.mean(weights)
+def _weighted_mean(terms: Value, weights: Value, total: Value) -> list[Value]:
+    """mean(weight * term) / mean(total), or 0 if nothing has weight; and that divisor."""
+    spread = ops.reshape(cast(weights, terms.dtype), weights.shape + (1,) * (terms.ndim - weights.ndim))
+    weighted, mean_weight = elementwise(weigh, terms, spread), ops.mean(cast(total, terms.dtype))
     divisor = elementwise(lambda weight: where(weight == 0, 1, weight), mean_weight, name="total weight")
     return [ops.mean(weighted) / divisor, mean_weight]
 
@@ -94,6 +106,20 @@ class Objective:
             heads.append(Head(network.output_prefixes[index], own, weight, scores))
         return cls(tuple(heads))
 
+    def changed(self, network: Network, name: str, value: Any) -> Objective | None:
+        """With another value for the argument `name` of `of`."""
+        metrics = [head.metrics for head in self.heads]
+        given = {
+            "loss": "mse",  # a stand-in: a loss from a file would lose its traces if it were specialised again
+            "loss_weights": [head.weight for head in self.heads],
+            "metrics": metrics if network.lists_outputs else metrics[0],
+        }
+        if name == "loss":
+            return None if value is None else self.of(network, **given | {name: value})
+        new = self.of(network, **given | {name: value})
+        assert new is not None
+        return Objective(tuple(replace(head, loss=old.loss) for head, old in zip(new.heads, self.heads, strict=True)))
+
     @property
     def directions(self) -> dict[str, bool | None]:
         """Each name that is reported, and whether higher is better."""
@@ -109,15 +135,20 @@ class Objective:
         targets: Sequence[Value],
         weights: Sequence[Value | None],
         rows: range | None = None,
+        class_weights: ClassWeights | None = None,
     ) -> tuple[Value, dict[Key, Value]]:
         """The total loss of a batch, and its statistics. Each head runs where its output is.
 
         With `rows`, the predictions and targets are those rows of a batch, and the weights those of all of it.
+        With `class_weights`, the weights are normalized as `data.weighting` describes.
         """
         total, statistics = None, dict[Key, Value]()
-        for head, prediction, target, own_weights in zip(self.heads, predictions, targets, weights, strict=True):
+        tables = class_weights or (None,) * len(self.heads)
+        for head, prediction, target, own_weights, by_class in zip(
+            self.heads, predictions, targets, weights, tables, strict=True
+        ):
             with scope(head.prefix + "loss", prediction.node.scope.device):
-                loss, own = head.trace(prediction, target, own_weights, rows)
+                loss, own = head.trace(prediction, target, own_weights, rows, by_class, class_weights is not None)
                 loss = loss if head.weight == 1 else loss * constant(head.weight, loss.dtype)
                 total = loss if total is None else total + loss
             statistics |= own
@@ -130,6 +161,15 @@ class Objective:
         for head in self.heads:
             total += head.weight * statistics[head.loss_key].item()
         return total
+
+    def rescaled(self, statistics: Statistics, used: np.ndarray, own: np.ndarray) -> Statistics:
+        """A batch's statistics as weighted means, where its weights of mean `own` were divided by `used`."""
+        statistics = dict(statistics)
+        for head, divisor, mean in zip(self.heads, used, own, strict=True):
+            if (divisor, mean) != (1, 1):
+                statistics[head.loss_key] = statistics[head.loss_key] * (divisor / mean)
+                statistics[head.prefix + "loss", 1] = statistics.get((head.prefix + "loss", 1), np.ones(1)) * mean
+        return statistics
 
     def batch_losses(self, statistics: Statistics) -> np.ndarray:
         losses = sum((head.weight * statistics[head.loss_key].astype(np.float64) for head in self.heads), np.zeros(1))

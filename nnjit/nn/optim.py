@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjit.errors import DataError
 from nnjit.nn import standalone
-from nnjit.nn.module import is_within
+from nnjit.nn.module import matched_length
 from nnjit.nn.schedules import RateLike, as_rate
 from nnjit.runtime.call import changing_from_python
 from nnjit.scalar import Formula, Scalar, flush, where
@@ -39,7 +39,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "clip_norm": lambda name, value: None if value is None else positive(name, value),
     "overrides": checked_overrides,
     "betas": _betas,
-    **dict.fromkeys(("momentum", "weight_decay", "lr_decay", "initial_accumulator_value"), non_negative),
+    **dict.fromkeys(("momentum", "weight_decay", "lr_decay", "lr_scale", "initial_accumulator_value"), non_negative),
     **dict.fromkeys(("dampening", "alpha"), fraction),
     **dict.fromkeys(("nesterov", "centered", "amsgrad", "maximize"), flag),
     "eps": positive,
@@ -69,7 +69,8 @@ class Optimizer(Stateful):
         lr: a number, a schedule, or a scalar function of the step.
         clip_norm: scale the gradients down, all alike, so that their joint length is at most this.
         maximize: go up the gradient.
-        overrides: other settings for some layers or weights, as `{path: {"lr": ...}}`. The longest path wins.
+        overrides: other settings for some layers or weights, as `{path: {"lr": ...}}`. "lr_scale" multiplies the rate,
+            and so follows a schedule. A "*" in a path stands for any text. The innermost path wins.
     """
 
     lr: RateLike = 1e-3
@@ -98,7 +99,7 @@ class Optimizer(Stateful):
         standalone.minimize(self, self._states, loss, variables)  # type: ignore[attr-defined]
 
     def _check_overrides(self) -> None:
-        allowed = [name for name in self._settings() if name not in ("clip_norm", "overrides")]
+        allowed = [name for name in self._settings() if name not in ("clip_norm", "overrides")] + ["lr_scale"]
         for settings in checked_overrides("overrides", self.overrides).values():
             for name in settings.keys() - allowed:
                 raise unknown("setting to override called", name, allowed)
@@ -106,11 +107,17 @@ class Optimizer(Stateful):
     def _settings(self) -> list[str]:
         return [setting.name for setting in dataclasses.fields(self)]
 
-    def _for_weight(self, names: Sequence[str]) -> Self:
-        """The settings for the weight that goes by these names."""
-        paths = [path for path in sorted(self.overrides, key=len) if any(is_within(name, path) for name in names)]
+    def _paths_over(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The paths in `overrides` that cover the weight that goes by these names. Each overrules those before it."""
+        lengths = ((matched_length(name, path), path) for path in self.overrides for name in names)
+        ranks = [(length, "*" not in path, len(path), path) for length, path in lengths if length is not None]
+        return tuple(path for *_, path in sorted(ranks))
+
+    def _overridden(self, paths: Sequence[str]) -> tuple[Self, float]:
+        """The settings under these paths, and the factor for their rate."""
         changes = {name: value for path in paths for name, value in self.overrides[path].items()}
-        return dataclasses.replace(self, overrides={}, **changes)
+        scale = non_negative("lr_scale", changes.pop("lr_scale", 1))
+        return dataclasses.replace(self, overrides={}, **changes), scale
 
     def _slots(self) -> dict[str, float]:
         """The arrays that it keeps beside each weight, and the number that each starts from."""

@@ -22,7 +22,7 @@ from nnjit.ops.elementwise import Map, cast, elementwise
 from nnjit.runtime.call import current_call, device_of, squared_norm
 from nnjit.runtime.gradients import checked_loss, loss_gradients
 from nnjit.runtime.variables import Variable
-from nnjit.scalar import Scalar
+from nnjit.scalar import Formula, Scalar
 from nnjit.support.interruptions import Exclusive
 
 if TYPE_CHECKING:
@@ -36,8 +36,17 @@ class WeightGroup(NamedTuple):
 
     names: tuple[str, ...]
     optimizer: Optimizer
-    rate: Variable  # unless a schedule computes it
+    rate: Variable  # or the factor for a schedule's
     missed: Variable | None  # how many steps they missed while frozen
+
+
+class Revision(NamedTuple):
+    """What a trace depends on, at one moment."""
+
+    number: int
+    frozen: frozenset[str]
+    trainable: list[str]
+    groups: list[WeightGroup]
 
 
 class Updater(Exclusive):
@@ -136,13 +145,12 @@ class Updater(Exclusive):
         self.check_paths(self.optimizer.overrides)
         members = defaultdict(list)
         for name in self.trainable:
-            weight, names = self.weights[name], self._names[name]
-            paths = tuple(any(is_within(each, path) for each in names) for path in self.optimizer.overrides)
+            weight, paths = self.weights[name], self.optimizer._paths_over(self._names[name])
             members[device_of(weight), weight.dtype, self.missed.get(name, 0), paths].append(name)
         groups = []
-        for (_, dtype, missed, _), names in members.items():
-            optimizer = self.optimizer._for_weight(self._names[names[0]])
-            rate = self._scalar("rate", names, dtype, 0 if callable(optimizer.lr) else optimizer.lr)
+        for (_, dtype, missed, paths), names in members.items():
+            optimizer, scale = self.optimizer._overridden(paths)
+            rate = self._scalar("rate", names, dtype, scale if callable(optimizer.lr) else scale * optimizer.lr)
             missed_steps = self._scalar("missed", names, np.dtype(np.int64), missed) if missed else None
             groups.append(WeightGroup(tuple(names), optimizer, rate, missed_steps))
         return groups
@@ -161,15 +169,24 @@ class Updater(Exclusive):
 
     # The rest is traced.
 
+    def traced_revision(self) -> Revision:
+        """The revision that the current trace began with, whatever another thread has changed since."""
+        revisions = current_call("A model").revisions
+        if self not in revisions:
+            with self._changing:
+                revisions[self] = Revision(self.revision(), self.frozen, self.trainable, self._groups)
+        return revisions[self]
+
     def minimize(self, loss: Any) -> None:
         self.require_trainable()
+        trainable = self.traced_revision().trainable
         loss, shard = checked_loss(loss, "`minimize`"), current_call("`minimize`").shard
-        variables = [self.weights[name] for name in self.trainable]
+        variables = [self.weights[name] for name in trainable]
         found = loss_gradients(loss, variables, shard.share if shard else 1)
         if all(gradient is None for gradient in found):
             advice = "Compute it with `model(x)`: `predict` gives a constant."
             raise TraceError(at_users_line(f"The loss does not depend on what `minimize` is to update. {advice}"))
-        gradients = {name: each for name, each in zip(self.trainable, found, strict=True) if each is not None}
+        gradients = {name: each for name, each in zip(trainable, found, strict=True) if each is not None}
         self.update(*self.summed(shard, gradients, [loss]) if shard else (gradients, [loss]))
 
     def apply_gradients(self, gradients: Mapping[str, Value]) -> None:
@@ -200,10 +217,9 @@ class Updater(Exclusive):
 
     def update(self, gradients: Mapping[str, Value], losses: Sequence[Value] = ()) -> None:
         """One update from a gradient for each trainable weight."""
-        self.revision()
-        self._require_room_for_slots()
-        call = current_call("An update")
-        groups = [group._replace(names=tuple(filter(gradients.__contains__, group.names))) for group in self._groups]
+        call, groups = current_call("An update"), self.traced_revision().groups
+        self._require_room_for_slots(groups)
+        groups = [group._replace(names=tuple(filter(gradients.__contains__, group.names))) for group in groups]
         groups = [group for group in groups if group.names]
         with scope("optimizer", device_of(self.step)):
             buffers = call.unsettled(self.weights.values())
@@ -221,8 +237,8 @@ class Updater(Exclusive):
                     call.overwrite(partial(_rule, group.optimizer), scalars, *arrays, name=name)
             call.settle(buffers)
 
-    def _require_room_for_slots(self) -> None:
-        wanted = ((name, slot) for group in self._groups for slot in group.optimizer._slots() for name in group.names)
+    def _require_room_for_slots(self, groups: Sequence[WeightGroup]) -> None:
+        wanted = ((name, slot) for group in groups for slot in group.optimizer._slots() for name in group.names)
         like = [self.weights[name]._ref for name, slot in wanted if (name, slot) not in self.slots]
         host_memory.require(host_bytes((ref, STORE.locations[ref]) for ref in like), "The optimizer's state")
 
@@ -232,7 +248,9 @@ class Updater(Exclusive):
     def _rate(self, group: WeightGroup) -> Value:
         if not isinstance(group.optimizer.lr, Schedule):
             return group.rate.current()
-        return cast(Map(group.optimizer.lr._formula, np.dtype(np.float64))(self.step), group.rate.dtype)
+        schedule = group.optimizer.lr._formula
+        scaled = Formula.trace(lambda step, scale: schedule(step) * scale, 2, schedule.name)
+        return cast(Map(scaled, np.dtype(np.float64))(self.step, group.rate), group.rate.dtype)
 
 
 def _check_paths(names: Sequence[str], paths: Iterable[str]) -> None:

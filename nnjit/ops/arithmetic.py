@@ -60,7 +60,7 @@ def _is_negated(exponent: Any) -> bool:
     if not isinstance(exponent, Value):
         return isinstance(exponent, int) and exponent < 0
     op = exponent.node.op
-    return (op.array < 0).any() if isinstance(op, Constant) else isinstance(op, Map) and op.formula == NEGATIVE
+    return bool((op.array < 0).any()) if isinstance(op, Constant) else isinstance(op, Map) and op.formula == NEGATIVE
 
 
 def _of_arrays(name: str) -> Callable[..., Any]:
@@ -114,7 +114,7 @@ def _divmod(a: Any, b: Any) -> Any:
     return floor_divide(a, b), remainder(a, b)
 
 
-_SPECIAL = {"where": where, "clip": _numpy_clip, "round": round, "around": round, "divmod": _divmod}
+_SPECIAL: dict[str, Any] = {"where": where, "clip": _numpy_clip, "round": round, "around": round, "divmod": _divmod}
 ARRAY_FUNCTIONS.update(
     {name: _SPECIAL.get(name) or _of_arrays(name) for name in PRIMITIVES | COMPOSITES | INTEGER_FORMS}
 )

@@ -81,7 +81,7 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
                 bound = signature.bind(*args, **kwargs).arguments
             except TypeError as error:
                 raise bad_arguments(function.__name__, error, kwargs) from None
-            given = {name: as_value(x) if isinstance(x, Value) else x for name, x in bound.items()}
+            given: dict[str, Any] = {name: as_value(x) if isinstance(x, Value) else x for name, x in bound.items()}
             if probing.get():
                 given |= {name: Scalar(as_expression(given[name])) for name in operands if given.get(name) is not None}
             if any(isinstance(argument, Scalar) for argument in given.values()):

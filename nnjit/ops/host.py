@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -16,6 +17,7 @@ from nnjit.graph.spec import NOTHING
 from nnjit.graph.trace import TRACE
 from nnjit.ops.control import Control, Run
 from nnjit.support.arrays import plain_array
+from nnjit.support.first_use import undisturbed
 
 Link = Literal["cpu", "cuda", "grad"]
 
@@ -94,7 +96,7 @@ class HostCall(Op, saved_as="op.host_call"):
     def callee(self) -> Any:
         return self.function.links[self.link]
 
-    @property
+    @cached_property
     def is_compiled(self) -> bool:
         """Whether the callee is a function of Numba's, for the device that it is called on."""
         kinds = {cls.__name__ for cls in type(self.callee).__mro__}  # by name, so that Numba is not imported
@@ -114,7 +116,11 @@ class HostCall(Op, saved_as="op.host_call"):
 
     def call(self, arguments: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> None:
         """Call it from Python, on copies that it may keep or change, and store what it returns."""
-        returned = self.untraced([array.copy() if array.ndim else array[()] for array in arguments])
+        copies = [array.copy() if array.ndim else array[()] for array in arguments]
+        if self.is_compiled and (kinds := tuple(map(self.callee.typeof_pyval, copies))) not in self.callee.overloads:
+            with undisturbed(), suppress(Exception):  # the call reports what is wrong
+                self.callee.get_call_template(kinds, {})
+        returned = self.untraced(copies)
         for position, (result, target) in enumerate(zip(self.listed(returned), targets, strict=True)):
             target[...] = self.checked(position, result, target)
 

@@ -11,7 +11,7 @@ from nnjit.graph import Constant, Value
 from nnjit.graph.conditions import same_shape
 from nnjit.ops import reduce
 from nnjit.ops.creation import length_value, positions
-from nnjit.ops.dispatch import array_function
+from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.ops.shape import reshape
 from nnjit.ops.softmax import log_softmax
@@ -42,6 +42,11 @@ def floored_log(probability: Any) -> Any:
 def _weighted(weight: Any, loss: Any) -> Any:
     """weight * loss, where 0 times the infinite loss of a masked class is 0."""
     return weight * scalar.where((weight == 0) & (loss == np.inf), 0, loss)
+
+
+def weigh(term: Any, weight: Any) -> Any:
+    """term * weight, but 0 for no weight even if the term is not finite."""
+    return scalar.where(weight == 0, 0, term * weight)
 
 
 def paired(function: Callable[[Any, Any], Any], prediction: Value, target: Value) -> Value:
@@ -104,10 +109,30 @@ def cross_entropy(prediction: Any, target: Any) -> Any:
     `target` holds integer labels, or rows of probabilities t. Labels in an array are checked at once; a
     traced label that is out of range makes the loss NaN.
     """
+    prediction = prediction if isinstance(prediction, Value) else as_array(prediction, "prediction")
+    target = target if isinstance(target, Value) else as_array(target, "target")
     if not isinstance(target, Value) and np.ndim(target) + 1 == len(np.shape(prediction)):
         classes = np.shape(prediction)[-1]
-        _check_labels(np.asarray(target), classes if isinstance(classes, int) else 2**63 - 1)
+        _check_labels(target, classes if isinstance(classes, int) else 2**63 - 1)
+    elif not isinstance(target, Value) and (axis := misplaced_classes(target, -1)):
+        raise DataError(
+            f"`target` adds up to 1 along axis {axis}, but the classes must be on the last. Move them there with "
+            f"`moveaxis(x, {axis}, -1)`, in the prediction too."
+        )
     return _cross_entropy(prediction, target)
+
+
+def misplaced_classes(targets: np.ndarray, class_axis: int) -> int | None:
+    """The axis along which a batch of targets are probabilities, if they are not along `class_axis`."""
+
+    def are_probabilities(axis: int) -> bool:
+        sums = targets.sum(axis, np.float64)
+        are_one = np.abs(sums - 1) < 1e-2
+        return bool((are_one | (sums == 0)).all() and (axis == class_axis or are_one.mean() > 0.5))  # 0 is padding
+
+    if targets.ndim < 3 or not targets.size or are_probabilities(class_axis):
+        return None
+    return next((axis for axis in range(1, targets.ndim) if targets.shape[axis] > 1 and are_probabilities(axis)), None)
 
 
 @array_function("prediction", "target")
@@ -124,8 +149,6 @@ def _poison_bad_label(loss: Any, label: Any, classes: Any) -> Any:
 
 
 def _check_labels(labels: np.ndarray, classes: int) -> None:
-    if labels.dtype.kind not in "biuf":
-        raise DataError(f"`target` must hold integer labels, but its dtype is {labels.dtype}.")
     wrong = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
     if wrong.any():
         place = np.argwhere(np.atleast_1d(wrong))[0]

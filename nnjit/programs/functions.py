@@ -286,8 +286,9 @@ def _names(structure: Structure) -> tuple[str, ...]:
 def _divergence(name: str) -> str:
     return (
         f"In `{name}`, a loss, a gradient or an update is not finite. That update was not made, and nothing after it "
-        "in the call changed any state. Look for NaN in the arguments, and for a label or an index out of range. Or "
-        "try a lower learning rate, `clip_norm=` in the optimizer, or standardised inputs."
+        "in the call changed any state. Look for NaN in the arguments, for a label or an index out of range, and for a "
+        "softmax over a row that is all -inf. Or try a lower learning rate, `clip_norm=` in the optimizer, or "
+        "standardised inputs."
     )
 
 

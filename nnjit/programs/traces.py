@@ -20,7 +20,8 @@ class Variant:
 
     def __init__(self, traced: Traced) -> None:
         self.traced = traced
-        self.revisions = [(owner, owner._updater.revision()) for owner in traced.owners]
+        numbers = {updater: revision.number for updater, revision in traced.revisions.items()}
+        self.revisions = [(owner, numbers.get(owner._updater, owner._updater.revision())) for owner in traced.owners]
         self.locked = sorted(traced.owners, key=id) if traced.writes else []  # one order, so that none deadlocks
         self._generations = [owner._updater.generation for owner in traced.owners]
 

@@ -44,6 +44,7 @@ class CallFrame(Frame):
         super().__init__(trace)
         self.healthy, self.shard, self.can_diverge = healthy, shard, False
         self.owners: list[Any] = []
+        self.revisions: dict[Any, Any] = {}  # see `Updater.traced_revision`
         self._seed, self._calls, self._streams = seed, calls, itertools.count(FIRST_STREAM, STREAMS)
         self._proposed: dict[Mutable, Mutable] = {}  # each buffer that a forward pass has written, with its backing
         self._checked: set[Value] = set()

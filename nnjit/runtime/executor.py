@@ -39,6 +39,7 @@ class Traced(NamedTuple):
     variables: dict[Variable, Allocation]  # in the order of their first use, with the arrays that the graph refers to
     owners: list[Any]  # see `CallFrame`
     can_diverge: bool
+    revisions: dict[Any, Any]
     gpu: str | None = None  # where the caller's arrays are, if any is on a GPU
 
     @property
@@ -89,9 +90,9 @@ class Executor(Exclusive):
             for variable in variables:
                 if variable._owner and (model := variable._owner()):
                     call.use(model)
-            owners, can_diverge = call.owners, call.can_diverge
+            owners, can_diverge, revisions = call.owners, call.can_diverge, call.revisions
         graph = _closed(trace, inputs, outputs) if owner else Graph(inputs, outputs, trace.effects)
-        return Traced(graph, results, variables, owners, can_diverge)
+        return Traced(graph, results, variables, owners, can_diverge, revisions)
 
     def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
         with detached():

@@ -122,7 +122,7 @@ def as_expression(number: Number) -> Expression:
         return number.expression
     value: Any = number[()] if isinstance(number, np.ndarray) else number
     if isinstance(value, numbers.Real | np.bool_):
-        return constant(value)
+        return constant(value)  # type: ignore[arg-type]
     raise TraceError(f"A scalar function works on single numbers, but got a {type(number).__name__}.")
 
 

@@ -119,4 +119,4 @@ def retraced(thing: Any) -> Any:
     if isinstance(thing, type) or not is_dataclass(thing):
         return thing
     old = {each.name: getattr(thing, each.name) for each in fields(thing) if each.init}
-    return thing if (new := retraced(old)) == old else replace(thing, **new)
+    return thing if (new := retraced(old)) == old else replace(thing, **new)  # type: ignore[type-var]

@@ -14,8 +14,8 @@ def _power(base: Any, exponent: Any) -> Any:
     """By repeated squaring. It wraps around as NumPy's does."""
     if not isinstance(exponent, Scalar):
         result: Any = 1
-        for bit in f"{exponent:b}":
-            result = result * result * base if bit == "1" else result * result
+        for digit in f"{exponent:b}":
+            result = result * result * base if digit == "1" else result * result
         return result
     base = Scalar(as_expression(base))  # a number, too, must be squared in int64
     result, square, is_unit = 1, base, abs(base) == 1

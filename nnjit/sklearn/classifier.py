@@ -123,10 +123,18 @@ class NetClassifier(ClassifierMixin, NetEstimator):
             raise ShapeError(f"The model is for a `y` with rows of shape {expected}, but they are {y.shape[1:]}.")
         labels = y if self._is_multilabel else self._numbered(y)
         if self.class_weight is not None:
-            weights = self._class_weights(labels, weights)[labels] * (1 if weights is None else weights)
+            self._class_weight = self._class_weights(labels, weights)
+            weights = self._class_weight[labels] * (1 if weights is None else weights)
             if not weights.any():
                 raise DataError("With this `class_weight` no row has any weight, so there is nothing to learn from.")
         return Table(x, self._readout.targets(labels), weights)
+
+    def _by_class(self, training: Table) -> tuple[Table, np.ndarray | None]:
+        """With label smoothing a row has a term for each class, so one weight for the row will not do."""
+        if self.class_weight is None or training.y.ndim > 1 or not getattr(self.model_.loss, "label_smoothing", 0):
+            return training, None
+        own = self._class_weight[training.y.astype(np.int64)]
+        return training._replace(weights=training.weights / np.where(own > 0, own, 1)), self._class_weight
 
     def _numbered(self, y: np.ndarray) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.classes_.tolist())}

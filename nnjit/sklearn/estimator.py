@@ -21,6 +21,7 @@ from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.schedules import RateLike
 from nnjit.sklearn import arguments, tables
 from nnjit.sklearn.tables import Table
+from nnjit.support.arrays import readable
 from nnjit.support.options import flag, listed, real_number, whole_number
 from nnjit.training import building
 from nnjit.training.callbacks import EarlyStopping, as_callbacks
@@ -75,6 +76,10 @@ class NetEstimator(BaseEstimator, ABC):
     def _encoded(self, table: Table) -> Table:
         """The table, with its targets and weights as the loss takes them."""
         return table
+
+    def _by_class(self, training: Table) -> tuple[Table, np.ndarray | None]:
+        """The rows to train on, and the `class_weight` for `Model.fit`."""
+        return training, None
 
     def _numbers_in(self, table: Table) -> list[np.dtype]:
         """The types that the model's floats must hold. Indices and masks do not become floats."""
@@ -146,9 +151,9 @@ class NetEstimator(BaseEstimator, ABC):
         `known` is what the caller says of the targets, for `_learn_targets`.
         """
         with self._undone_by_errors() if is_new else nullcontext():
-            x, y = validate_data(self, x, y, reset=is_new, multi_output=True, **FEATURES)
+            x, y = validate_data(self, readable(x, "X"), readable(y, "y"), reset=is_new, multi_output=True, **FEATURES)
             y = self._checked_targets(y.toarray() if issparse(y) else y)
-            table = Table(x, y, arguments.row_weights(sample_weight, len(y)))
+            table = Table(x, y, arguments.row_weights(readable(sample_weight, "sample_weight"), len(y)))
             if is_new:
                 self._build(table, self._learn_targets(y, **known))
             else:
@@ -224,11 +229,12 @@ class NetEstimator(BaseEstimator, ABC):
         training, validation = table.split(share, strata, model.seed) if share else (table, None)
         seed = model.seed if flag("shuffle", self.shuffle) else None
         batch_size = whole_number("batch_size", self.batch_size)
+        training, class_weight = self._by_class(training)
         data = tables.fit_arguments(training, validation, batch_size, seed, len(self.history_.epochs))
         self._update_optimizer()
         model.history = None
         try:
-            model.fit(**data, epochs=epochs, callbacks=callbacks, verbose=self.verbose)
+            model.fit(**data, class_weight=class_weight, epochs=epochs, callbacks=callbacks, verbose=self.verbose)
         finally:
             if model.history is not None:
                 self.history_._extend(model.history)
@@ -236,4 +242,4 @@ class NetEstimator(BaseEstimator, ABC):
 
     def _outputs(self, x: Any) -> np.ndarray:
         check_is_fitted(self)
-        return tables.outputs(self.model_, validate_data(self, x, reset=False, **FEATURES))
+        return tables.outputs(self.model_, validate_data(self, readable(x, "X"), reset=False, **FEATURES))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from nnjit.graph import Value
 from nnjit.nn.module import Sequential
 from nnjit.sklearn.estimator import NetEstimator
 from nnjit.sklearn.tables import Table
+from nnjit.support.streams import warn
 
 
 class NetRegressor(RegressorMixin, NetEstimator):
@@ -31,7 +31,7 @@ class NetRegressor(RegressorMixin, NetEstimator):
         sets_scale = self.net is None and not self.__sklearn_is_fitted__()
         self._fit_one_epoch(X, y, sample_weight)
         if sets_scale and not self._varies.all():
-            warnings.warn(
+            warn(
                 "The first targets do not vary, so the default net takes their spread to be 1 from now on. If it is "
                 "far from that, start afresh, and give the first call of `partial_fit` more rows.",
                 stacklevel=2,

@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 from sklearn.model_selection import train_test_split
 
 from nnjit.errors import DataError
+from nnjit.training.batches import Previewable
 from nnjit.training.model import Model
 from nnjit.training.sources import shuffle_for_epoch
 
@@ -40,11 +41,14 @@ class Table(NamedTuple):
         return self.take(np.sort(kept)), self.take(np.sort(held_out))
 
 
-class DenseBatches:
+class DenseBatches(Previewable):
     """Dense batches of a sparse table. With a seed, each pass has the order that `Model.fit` gives to dense rows."""
 
     def __init__(self, table: Table, size: int, seed: int | None = None, first_epoch: int = 0) -> None:
         self.table, self.size, self.seed, self.epochs = table, size, seed, itertools.count(first_epoch)
+
+    def preview(self) -> DenseBatches | None:
+        return None if self.table.weights is None else DenseBatches(self.table, self.size)
 
     def __len__(self) -> int:
         return math.ceil(len(self.table.y) / self.size)

@@ -26,11 +26,11 @@ def detached(data: Any) -> Any:
 
 
 def readable(data: Any, name: str) -> Any:
-    """`data` with its tensors detached, in lists too. A masked array is refused, since NumPy would drop the mask."""
+    """`data` with its tensors detached, in lists too. A masked value is refused, since NumPy would drop the mask."""
     if isinstance(data, list | tuple):
         return data if NUMBERS.issuperset(map(type, data)) else [readable(item, name) for item in data]
-    if isinstance(data, np.ndarray) and hasattr(data, "mask"):
-        raise DataError(f"`{name}` is a masked array, or holds one, whose mask would be ignored; fill it first.")
+    if isinstance(data, np.ndarray) and hasattr(data, "mask") and np.any(data.mask):
+        raise DataError(f"`{name}` is a masked array, or holds one, with values missing; fill them first.")
     return detached(data)
 
 
@@ -52,9 +52,7 @@ def _converted(data: Any, name: str) -> np.ndarray:
         raise
     except TypeError as error:  # a sparse tensor, or one on a device that NumPy cannot read
         raise DataError(f"`{name}` cannot be read as an array: {error}") from None
-    if np.ma.is_masked(array):  # as a netCDF variable gives
-        raise DataError(f"`{name}` has missing values, under a mask; fill them first.")
-    return np.asarray(array)
+    return np.asarray(readable(array, name))  # a netCDF variable gives a masked one
 
 
 def _from_pandas(data: Any, name: str) -> np.ndarray:

@@ -4,6 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
+from nnjit.support.first_use import undisturbed
+
 MOVED = {
     "nnjit.inference": "nnjit.native",
     "nnjit.inference.faults": "nnjit.native.faults",
@@ -22,7 +24,8 @@ class Alias(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(importlib.import_module(MOVED[self.__name__]), name)
+        with undisturbed():
+            return getattr(importlib.import_module(MOVED[self.__name__]), name)
 
 
 def keep_old_names() -> None:

@@ -1,4 +1,4 @@
-"""One update from several batches, as if they were one: each gradient counts by the total weight of its rows."""
+"""One update from several batches, as if they were one: each gradient counts by its rows, without padding."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from nnjit.data.examples import Examples
 from nnjit.graph import Layout, Spec, Value, constant, scope
-from nnjit.nn.objective import Key
+from nnjit.nn.objective import ClassWeights, Key
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.runtime.call import current_call, device_of, squared_norm
 from nnjit.runtime.variables import Variable
 from nnjit.scalar import where
 from nnjit.training.state import State
-from nnjit.training.tasks import whole_batch_gradients
+from nnjit.training.tasks import Setup, whole_batch_gradients
 
 
 class GradientSums:
@@ -32,14 +32,18 @@ class GradientSums:
 
 
 def add_batch(
-    state: State, batch: Examples[Value], sums: GradientSums, layouts: Sequence[tuple[str, Layout]]
+    setup: Setup,
+    batch: Examples[Value],
+    sums: GradientSums,
+    layouts: Sequence[tuple[str, Layout]],
+    class_weights: ClassWeights,
 ) -> dict[Key, Value]:
     """As `tasks.train`, but the gradients are added to `sums`. The buffers are updated at each batch."""
-    loss, statistics, gradients = whole_batch_gradients(state, batch, dict(layouts))
-    call = current_call("A model")
+    loss, statistics, gradients = whole_batch_gradients(setup, batch, dict(layouts), class_weights)
+    state, call = setup.state, current_call("A model")
     with scope("optimizer", state.home):
         rows = call.shard.batch if call.shard else batch.inputs[0].shape[0]
-        means = [constant(1.0) if each is None else cast(each.mean(), sums.total.dtype) for each in batch.weights]
+        means = [constant(1.0) if each is None else (each != 0).mean() for each in batch.weights]
         weight = sum(means[1:], means[0]) * constant(rows / len(means))
         buffers = call.unsettled(state.weights.values())
         length = squared_norm({state.weights[name]: gradient for name, gradient in gradients.items()}, buffers)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnjit.errors import DataError
+from nnjit.io.saving.file import noting
+from nnjit.support.files import require_writable
 from nnjit.support.options import listed, non_negative, real_number, require_arguments, whole_number
+from nnjit.training.checkpoints import PathPattern, note_of, score_to_beat
 from nnjit.training.trainer import Trainable
 
 HOOKS = ("on_train_begin", "on_step_end", "on_epoch_end", "on_train_end")
@@ -79,7 +81,8 @@ class Monitoring(Callback):
 class EarlyStopping(Monitoring):
     """Stop after `patience` epochs in a row that do not beat the best by more than `min_delta`.
 
-    With `restore_best`, training ends on the best epoch's weights and statistics, whether or not it stopped early.
+    With `restore_best`, training ends on the best epoch's weights and statistics, by however little that was the
+    best, and whether or not it stopped early.
     """
 
     def __init__(
@@ -98,13 +101,15 @@ class EarlyStopping(Monitoring):
 
     def on_train_begin(self) -> None:
         self.best_epoch: int | None = None
-        self._best, self._waited = -math.inf, 0
+        self._best, self._to_beat, self._waited = -math.inf, -math.inf, 0
         self._weights: dict[Any, np.ndarray] | None = None
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
-        if self._score(logs) > self._best + self.min_delta:
-            self.best_epoch, self._best, self._waited = epoch, self._score(logs), 0
+        if (score := self._score(logs)) > self._best:
+            self.best_epoch, self._best = epoch, score
             self._weights = self.model._learnt() if self.restore_best else None
+        if score > self._to_beat:
+            self._to_beat, self._waited = score + self.min_delta, 0
             return
         self._waited += 1
         if self._waited >= self.patience:
@@ -129,24 +134,38 @@ class StopAt(Monitoring):
 
 
 class Checkpoint(Monitoring):
-    """Save the model after each epoch, or with `monitor` after each best one. "{epoch}" in `path` counts from 1."""
+    """Save the model after each epoch, or with `monitor` after each best one.
+
+    `path` may have fields, as in "m{epoch:02d}-{val_loss:.2f}", where epochs count from 1. A run that is resumed must
+    beat the score in its earlier files.
+    """
 
     rank_zero_only = True
+    _best_of: Trainable | None = None
 
     def __init__(self, path: str | os.PathLike[str], *, monitor: str | None = None, mode: str = "auto") -> None:
         super().__init__(monitor, mode)
         self.path, self._best = os.fspath(path), -math.inf
 
-    def _path(self, epoch: int) -> Path:
-        return Path(self.path.replace("{epoch}", str(epoch + 1)))
+    def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
+        super()._attach(model, directions)
+        self._names = list(directions)
 
     def on_train_begin(self) -> None:
-        if not self._path(0).parent.is_dir():
-            raise FileNotFoundError(f"Checkpoint cannot save to {self.path}: its folder does not exist.")
+        pattern = PathPattern(self.path, self._names)
+        first = pattern.at(self.model._epochs, dict.fromkeys(self._names, 0.0))
+        require_writable(first if first.parent.is_dir() else pattern.folder / first.name)
+        self.model._require_savable(first)
+        if self.monitor and not (self._best_of is self.model and any(pattern.existing())):
+            self._best, self._best_of = score_to_beat(pattern, self.model, self.monitor, self._sign), self.model
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self.monitor is None or self._score(logs) > self._best:
-            self.model._checkpoint(self._path(epoch))
+            pattern = PathPattern(self.path, self._names)
+            if (path := pattern.at(epoch, logs)).parent != pattern.folder:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with noting(self.monitor and note_of(self.model, self.monitor, logs[self.monitor])):
+                self.model._checkpoint(path)
             self._best = self._score(logs) if self.monitor else self._best
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from nnjit.display.figures import needs_matplotlib
 from nnjit.errors import DataError
 from nnjit.support import notebook
-from nnjit.support.files import write_atomically
+from nnjit.support.files import require_writable, write_atomically
 from nnjit.support.interruptions import delays_fork
 from nnjit.support.options import listed, non_negative
 from nnjit.training.callbacks import Callback
@@ -46,10 +46,8 @@ class LivePlot(Callback):
                 raise DataError('Outside a notebook, LivePlot needs a file to draw in: `LivePlot("loss.png")`.')
         elif self.path.suffix.lower() not in formats:
             raise DataError(f"LivePlot cannot draw in {self.path}: the name must end in one of {listed(formats)}.")
-        elif not self.path.parent.is_dir():
-            raise FileNotFoundError(f"LivePlot cannot draw in {self.path}: its folder does not exist.")
-        elif self.path.is_dir():
-            raise IsADirectoryError(f"LivePlot cannot draw in {self.path}: it is a folder.")
+        else:
+            require_writable(self.path)
         self.model, self._names, self._output = model, list(directions), notebook.Output()
         self._due = math.inf
 

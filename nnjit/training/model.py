@@ -17,24 +17,28 @@ from nnjit.data.arrays import Names
 from nnjit.data.examples import Checker
 from nnjit.data.screens import Screens
 from nnjit.data.traced_inputs import listed_inputs, traced_inputs
+from nnjit.data.weighting import WeightTally
 from nnjit.distributed.group import Group
-from nnjit.errors import DataError, DeviceError
+from nnjit.errors import DataError, DeviceError, DivergenceError
 from nnjit.graph import BATCH, scope
 from nnjit.graph.trace import TRACE
 from nnjit.io import saving
 from nnjit.io.saving import Snapshot
-from nnjit.io.saving.file import checksum
+from nnjit.io.saving.file import checksum, read_arrays, require_savable
 from nnjit.nn.init import initial_value
 from nnjit.nn.network import Network
-from nnjit.nn.objective import Objective
+from nnjit.nn.objective import Objective, joined
 from nnjit.nn.optim import Optimizer, own_optimizer
 from nnjit.nn.updater import Updater
 from nnjit.runtime.call import changing_from_python, current_call
 from nnjit.runtime.variables import Variable
+from nnjit.scalar.formula import retraced
 from nnjit.support.extras import needed_for
+from nnjit.support.first_use import undisturbed
 from nnjit.support.interruptions import ctrl_c_delayed, delays_fork, fork_delayed
 from nnjit.support.options import as_paths, checked_path, flag_or_level, unknown, whole_number
-from nnjit.training import building, snapshots, tasks
+from nnjit.training import building, divergence, snapshots, tasks
+from nnjit.training.batches import Batches
 from nnjit.training.fit_call import fit_call
 from nnjit.training.history import History
 from nnjit.training.inspection import reports
@@ -44,6 +48,7 @@ from nnjit.training.parallel import consistency
 from nnjit.training.parallel.saving import writing_once
 from nnjit.training.predict_into import predict_into
 from nnjit.training.runtime import Runtime
+from nnjit.training.settings import Fixed, OfObjective
 from nnjit.training.sources import Opener
 from nnjit.training.state import State, layer_prefix
 from nnjit.training.trainer import Trainable
@@ -78,6 +83,13 @@ class Model(Trainable):
 
     _validation_options = "`validation_split=` or `validation_data=`"
 
+    loss = OfObjective("loss", "The loss, or one for each output. Assigning it counts from the next call.")
+    loss_weights = OfObjective("weight", "The weight of each loss. A callback may assign it too.")
+    metrics = OfObjective("metrics", "The metrics. Assigning them counts from the next call.")
+    device = Fixed("Call `model.to(device)`.")
+    dtype, precision, threads = (Fixed("Build a model with it, and load the weights into that.") for _ in range(3))
+    lr, learning_rate = (Fixed("Assign `model.optimizer.lr`.") for _ in range(2))
+
     def __init__(
         self,
         net: Any,
@@ -98,7 +110,7 @@ class Model(Trainable):
             network, initializers = building.traced(net, input_shape, input_dtype, dtype)
             objective, seed = Objective.of(network, loss, loss_weights, metrics), building.checked_seed(seed)
             settings = checked_settings(threads, precision)
-            state = State(network, objective, own_optimizer(optimizer), device, settings, seed)
+            state = State(network, objective, retraced(own_optimizer(optimizer)), device, settings, seed)
             for name, ref in network.weights.items():
                 state.write({name: initial_value(ref, initializers[name], seed)})
         self._begin(state, device, threads, seed, 0, ())
@@ -106,12 +118,7 @@ class Model(Trainable):
     def _begin(
         self, state: State, device: str, threads: int | None, seed: int, epochs: int, columns: Sequence[Names | None]
     ) -> None:
-        self._state, self._runtime, self._network, self._objective = (
-            state,
-            Runtime(state),
-            state.network,
-            state.objective,
-        )
+        self._state, self._runtime, self._network = state, Runtime(state), state.network
         self._device, self._threads, self._seed, self._epochs = device, threads, seed, epochs
         self._checker = Checker(state.network, state.objective, state.entry, tuple(columns))
         self._screens = Screens(self._checker)
@@ -130,6 +137,17 @@ class Model(Trainable):
         self._updater.restore(frozen, missed, slots)
         self._runtime.freeze(self._updater.frozen)
         self._runtime.forget()
+
+    def _change_objective(self, name: str, value: Any) -> None:
+        with self._all_at_once():
+            if self._is_fitting and name != "loss_weights":
+                raise DataError(f"A model's `{name}` cannot change while `fit` is running; call `fit` again after it.")
+            if old := self._state.objective:
+                new = old.changed(self._network, name, value)
+            else:
+                new = Objective.of(self._network, **dict.fromkeys(("loss", "loss_weights", "metrics")) | {name: value})
+            self._runtime.aim_at(new)
+            self._checker.objective, self._screens = new, Screens(self._checker)
 
     @contextmanager
     def _all_at_once(self) -> Iterator[None]:
@@ -165,7 +183,8 @@ class Model(Trainable):
             validation_data: a tuple (x, y) or (x, y, sample_weight), or batches as for `x`.
             validation_split: the fraction of rows to hold out. They depend only on the seed and the number of rows,
                 and with `shuffle=False` they are the last ones.
-            sample_weight: a weight for each row, which makes the loss a weighted mean. Metrics are not weighted.
+            sample_weight: a weight for each row, which makes the loss a weighted mean. Metrics are not weighted,
+                but leave out what has a weight of 0.
             class_weight: a weight for each class, as a list or a dict, for a cross-entropy. Validation ignores it.
             accumulate: make one update from this many batches, and one from any that are left of an epoch.
             callbacks: from `nnjit.callbacks`, or functions of (epoch, logs).
@@ -173,10 +192,10 @@ class Model(Trainable):
                 the same call with the same data, and all start from rank 0's weights.
         """
         with fit_call(self, epochs, batch_size, shuffle, callbacks, verbose, group) as call:
-            trainer = ModelTrainer(self, copy.copy(self._checker), whole_number("accumulate", accumulate))
+            trainer = ModelTrainer(self, copy.copy(self._checker), whole_number("accumulate", accumulate), class_weight)
             call.stack.callback(trainer.close)
             opener = Opener(call.stack, trainer, call.epochs, call.batch_size, call.start(trainer, self._seed))
-            return call.run(trainer, opener.open(x, y, sample_weight, class_weight, validation_data, validation_split))
+            return call.run(trainer, opener.open(x, y, sample_weight, validation_data, validation_split))
 
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Make one update from this batch. Returns the loss before it."""
@@ -188,7 +207,11 @@ class Model(Trainable):
                 batch = runtime.kind_of(examples), [column.take(slice(None)) for column in examples.flat]
                 if is_plain:
                     self._screens.learn(x, y, examples, batch[0])
-            return objective.total(runtime.run_arrays(runtime.training_task(tasks.train_for_losses), *batch))
+            try:
+                return objective.total(runtime.run_arrays(runtime.training_task(tasks.train_for_losses), *batch))
+            except DivergenceError as error:
+                examples = self._checker.labelled(x, y, sample_weight)
+                raise divergence.explained(error, runtime, examples, slice(None)) from None
 
     def loss_and_gradients(self, x: Any, y: Any, *, sample_weight: Any = None) -> tuple[float, dict[str, np.ndarray]]:
         """The loss that `train_step` would see, and the gradient of each weight that is not frozen."""
@@ -218,7 +241,8 @@ class Model(Trainable):
             return
         current_call("`apply_gradients`").use(self)
         self._updater.require_trainable()
-        self._updater.apply_gradients(traced_gradients(self._state.weights, self._updater.trainable, gradients))
+        trainable = self._updater.traced_revision().trainable
+        self._updater.apply_gradients(traced_gradients(self._state.weights, trainable, gradients))
 
     def minimize(self, loss: Any) -> None:
         """In an `nj.function`: update the unfrozen weights by the model's optimizer, down the gradient of `loss`.
@@ -236,7 +260,7 @@ class Model(Trainable):
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | str) -> None:
         with self._all_at_once():
-            self._updater.restart(own_optimizer(optimizer))
+            self._updater.restart(retraced(own_optimizer(optimizer)))
             STORE.write(self._state.step._ref, 0)
             self._runtime.forget()
 
@@ -262,8 +286,9 @@ class Model(Trainable):
         if TRACE.get() is None:
             return self.predict(given if network.lists_inputs else given[0], training=training)
         prefix = layer_prefix(current_call("A model").use(self))
+        frozen = self._updater.traced_revision().frozen
         with scope(device=None if self._device == "reference" else self._device):
-            outputs = self._state.apply(traced_inputs(network, given), training, prefix)[: network.output_count]
+            outputs = self._state.apply(traced_inputs(network, given), training, frozen, prefix)[: network.output_count]
         self._state.advance_key(training)
         return outputs if network.lists_outputs else outputs[0]
 
@@ -310,25 +335,32 @@ class Model(Trainable):
         found = {name: [arrays[position] for position in uses[name].outputs] for name in names}
         return {name: each[0] if len(each) == 1 else each for name, each in found.items()}
 
-    def evaluate(self, x: Any, y: Any, *, sample_weight: Any = None) -> dict[str, float]:
-        """The loss and the metrics over all the rows."""
+    def evaluate(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
+        """The loss and the metrics over all the rows. Without `y`, `x` is an iterable of batches, as for `fit`."""
         objective = self._required_objective()
-        return objective.report(self._runtime.evaluate(self._checker.labelled(x, y, sample_weight)))
+        if y is None and sample_weight is None:
+            return objective.report(
+                joined(list(Batches(x, "x", 1, copy.copy(self._checker), self._runtime).evaluate()))
+            )
+        examples, tally = self._checker.labelled(x, y, sample_weight), WeightTally(self._network, objective)
+        tally.add(examples)
+        tally.require_weight("this data")
+        return objective.report(self._runtime.evaluate(examples))
 
     def predictor(self, *, input_shape: Any = None) -> Predictor:
         """A snapshot on the CPU that `@njit` code can call, one sample at a time. `input_shape` fixes any free axes."""
         network, weights = self._fixed_network(input_shape, "predictor"), self.state_dict()
-        with fork_delayed():
+        with undisturbed():
             from nnjit.native import Predictor  # it loads Numba
-
+        with fork_delayed():
             return Predictor(network, weights)
 
     def accumulator(self, max_depth: int = 128, *, input_shape: Any = None) -> Accumulator:
         """As `predictor`, for an input that changes a little at a time. The first layer must be linear."""
         network, weights = self._fixed_network(input_shape, "accumulator"), self.state_dict()
-        with fork_delayed():
+        with undisturbed():
             from nnjit.native import Accumulator
-
+        with fork_delayed():
             return Accumulator(network, weights, max_depth)
 
     def _fixed_network(self, input_shape: Any, user: str) -> Network:
@@ -353,8 +385,12 @@ class Model(Trainable):
             weights = self._state.read()
         return weights | {alias: weights[first].copy() for alias, first in self._network.aliases.items()}
 
-    def load_state_dict(self, d: Mapping[str, Any], *, skip: Iterable[str] = ()) -> None:
-        """Replace every weight, apart from those of the layers in `skip`. After an error, none has changed."""
+    def load_state_dict(self, d: Mapping[str, Any] | str | os.PathLike[str], *, skip: Iterable[str] = ()) -> None:
+        """Replace every weight, apart from those of the layers in `skip`. After an error, none has changed.
+
+        `d` is a dict, or the path of a safetensors file: one that `save` wrote, or any with weights of these names.
+        """
+        d = read_arrays(d) if isinstance(d, str | os.PathLike) else d
         with self._all_at_once():
             self._state.write(checked_weights(self._network, d, skip))
             self._runtime.new_buffers = {}
@@ -393,6 +429,9 @@ class Model(Trainable):
 
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         self.save(path)
+
+    def _require_savable(self, path: str | os.PathLike[str]) -> None:
+        require_savable(path, self._snapshot())
 
     def _learnt(self) -> dict[Any, np.ndarray]:
         with self._changing:
@@ -476,9 +515,9 @@ class Model(Trainable):
         return reports.overview(repr(self).strip("<>"), self._state, self._epochs)
 
     def _required_objective(self) -> Objective:
-        if self._objective is None:
+        if (objective := self._state.objective) is None:
             raise DataError('This model has no loss. Give `nj.Model` one, such as `loss="mse"`.')
-        return self._objective
+        return objective
 
 
 def load(

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nnjit.data.columns import Column
 from nnjit.data.examples import Checker, Examples
-from nnjit.nn.objective import Statistics
+from nnjit.data.weighting import class_weights
+from nnjit.errors import DivergenceError
+from nnjit.nn.objective import Objective, Statistics
 from nnjit.nn.updater import Updater
 from nnjit.runtime.call import location_of
 from nnjit.runtime.variables import Variable
-from nnjit.training import tasks
+from nnjit.training import divergence, tasks
 from nnjit.training.accumulation import GradientSums, add_batch, update_from_sums
 from nnjit.training.parallel import consistency
 from nnjit.training.tasks import Task
@@ -28,14 +30,22 @@ class ModelTrainer(Trainer):
 
     subject: Model
 
-    def __init__(self, model: Model, checker: Checker, accumulate: int) -> None:
+    def __init__(self, model: Model, checker: Checker, accumulate: int, class_weight: Any) -> None:
         runtime, state = model._runtime, model._runtime.state
         self.subject, self.runtime, self.checker, self.batches_per_update = model, runtime, checker, accumulate
-        self.objective = model._required_objective()
+        self.class_weights = class_weights(state.network, self.objective, class_weight)
         self.executor, self.entry, self.feeds = runtime.executor, state.entry, runtime.feeds
         self.directions = self.validation_directions = self.objective.directions
         self.layouts = tuple((name, location_of(weight).layout) for name, weight in state.weights.items())
         self._sums = GradientSums(state) if accumulate > 1 else None
+
+    @property
+    def objective(self) -> Objective:
+        """As of now: a callback may change the losses' weights."""
+        return self.subject._required_objective()
+
+    def explained(self, error: DivergenceError, examples: Examples[Column], rows: slice | np.ndarray) -> Exception:
+        return divergence.explained(error, self.runtime, examples, rows)
 
     def expect(self, examples: Examples[Column]) -> None:
         """Size the batches and logs of the next feed for these rows. The validation data's feed is sized last."""
@@ -48,8 +58,8 @@ class ModelTrainer(Trainer):
 
     def training_task(self) -> Task:
         if self._sums:
-            return self.runtime.training_task(add_batch, self._sums, self.layouts)
-        return self.runtime.training_task(tasks.train, self.layouts)
+            return self.runtime.training_task(add_batch, self._sums, self.layouts, self.class_weights)
+        return self.runtime.training_task(tasks.train, self.layouts, self.class_weights)
 
     def validation_task(self) -> Task:
         return self.runtime.task(tasks.evaluate)
@@ -79,7 +89,8 @@ class ModelTrainer(Trainer):
         return [self.runtime.state.key]
 
     def facts(self) -> consistency.Facts:
-        return consistency.of_model(self.runtime.state) | {"`accumulate`": self.batches_per_update}
+        options = {"`accumulate`": self.batches_per_update, "`class_weight`": self.class_weights}
+        return consistency.of_model(self.runtime.state) | options
 
     def close(self) -> None:
         """Drop the plans over the gradient sums, which would keep those alive."""

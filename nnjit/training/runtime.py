@@ -16,12 +16,12 @@ from nnjit.compiler.pool import ObjectPool
 from nnjit.data.columns import Column, Form
 from nnjit.data.examples import Examples
 from nnjit.graph import Value
-from nnjit.nn.objective import SIZES, Statistics, joined
+from nnjit.nn.objective import SIZES, Objective, Statistics, joined
 from nnjit.runtime.executor import Executor, Traced
 from nnjit.runtime.variables import Buffer, Variable
 from nnjit.training import tasks
 from nnjit.training.state import State
-from nnjit.training.tasks import NewBuffer, Task, WeightGradient
+from nnjit.training.tasks import NewBuffer, Setup, Task, WeightGradient
 from nnjit.training.weights import checked_gradients
 
 ACTIVATION_BYTES = {"cpu": 4 * 2**20, "cuda": 128 * 2**20}  # the most for the largest layer's output in a default batch
@@ -47,27 +47,39 @@ class Runtime:
         engine, self.state = state.engine, state
         self.executor = Executor(lambda traced: engine, partial(_divergence, state.step), 0, state.home)
         self.feeds = ObjectPool(MOST_FEEDS)
-        self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
-        self.new_buffers: dict[str, np.ndarray] = {}
         self._latest_training: Task | None = None  # making one costs a tenth of a small `train_step`
+        self._setups: dict[frozenset[str], Setup] = {}
+        self.new_buffers: dict[str, np.ndarray] = {}
+        self._take_in_changes()
         # Each lasts as long as a plan or a screen has it.
         self._kinds = WeakValueDictionary[Examples[Form], BatchKind]()
 
     def task(self, function: Any, *options: Any) -> Task:
         """The task for a function that changes no weight."""
-        return Task(function, self.state, options, self.state.updater.frozen)
+        return Task(function, self.setup, options)
 
     def training_task(self, function: Any, *options: Any) -> Task:
         updater, task = self.state.updater, self._latest_training
         self.new_buffers, revision = {}, updater.revision()
         if not (task and task.revision == revision and task.function is function and task.options == options):
             updater.require_trainable()
-            task = self._latest_training = Task(function, self.state, options, revision)
+            task = self._latest_training = Task(function, self.setup, options, revision)
         return task
 
     def freeze(self, frozen: frozenset[str]) -> None:
         self.state.updater.freeze(frozen)
-        self.inference = self.task(tasks.infer, *self.inference.options)
+        self._take_in_changes()
+
+    def aim_at(self, objective: Objective | None) -> None:
+        self.state.objective, self._setups = objective, {}
+        self._take_in_changes()
+        self.forget()
+
+    def _take_in_changes(self) -> None:
+        state, frozen = self.state, self.state.updater.frozen
+        self.setup = self._setups.setdefault(frozen, Setup(state, frozen, state.objective))
+        self.inference = self.task(tasks.infer, tuple(range(state.network.output_count)))
+        self._latest_training = None
 
     def forget(self) -> None:
         """Drop every plan."""

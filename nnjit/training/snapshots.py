@@ -1,8 +1,8 @@
 """From a model's state to a snapshot or a pickle, and back onto some device."""
 
-import warnings
 from typing import Any
 
+from nnjit.backends import host_memory
 from nnjit.backends.devices import canonical, open_device
 from nnjit.compiler.settings import checked_settings
 from nnjit.compiler.store import STORE
@@ -12,11 +12,14 @@ from nnjit.io import saving
 from nnjit.io.saving import Snapshot
 from nnjit.io.saving.file import FORMAT, FORMATS
 from nnjit.nn.optim import own_optimizer
+from nnjit.support.streams import warn
 from nnjit.training.state import State
 
 
 def take(state: State, checker: Checker, threads: int | None, seed: int, epochs: int) -> Snapshot:
     updater = state.updater
+    nbytes = sum(variable.spec.nbytes for variable in (*state.weights.values(), *updater.slots.values()))
+    host_memory.require(nbytes, "A copy of this model")
     return Snapshot(
         network=state.network,
         objective=state.objective,
@@ -71,6 +74,6 @@ def _is_missing(device: str) -> bool:
         if device not in ("auto", "reference"):
             open_device(device)
     except DeviceError as error:
-        warnings.warn(f"What was on {device!r} is now placed automatically. {error}", stacklevel=4)
+        warn(f"What was on {device!r} is now placed automatically. {error}", stacklevel=4)
         return True
     return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,12 +13,13 @@ from numpy.random import default_rng
 
 from nnjit.data.columns import Column
 from nnjit.data.examples import Checker, Examples
-from nnjit.errors import DataError
-from nnjit.nn.objective import Statistics
+from nnjit.data.weighting import WeightTally
+from nnjit.errors import DataError, DivergenceError
+from nnjit.nn.objective import SIZES, ClassWeights, Statistics
 from nnjit.support.options import real_number
+from nnjit.training.batches import Batches, may_be_batch
 from nnjit.training.feed import Feed, completed, feeding
 from nnjit.training.model_trainer import ModelTrainer
-from nnjit.training.runtime import sized
 from nnjit.training.trainer import Trainer
 
 SHUFFLING, SPLITTING = 1, 2  # streams of the model's seed
@@ -63,55 +64,20 @@ class Rows:
         return order
 
     def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
-        chunks = self.feed.run(lambda batch: trainer.training_task(), self.order(epoch), self.batch_size, period)
-        return completed(chunks)
+        feed, order, done = self.feed, self.order(epoch), 0
+        try:
+            for chunk in completed(feed.run(lambda batch: trainer.training_task(), order, self.batch_size, period)):
+                done += chunk[SIZES].sum()
+                yield chunk
+        except DivergenceError as error:
+            raise trainer.explained(
+                error, feed.holdings.filled(feed.columns), order[done:][: self.batch_size]
+            ) from None
 
     def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
         return completed(
             self.feed.run(lambda batch: trainer.validation_task(), self.numbers(), trainer.validation_batch)
         )
-
-
-class Batches:
-    """An iterable of (x, y) or (x, y, sample_weight), or a function that gives one for each epoch."""
-
-    def __init__(self, given: Any, name: str, epochs: int, trainer: ModelTrainer, class_weight: Any = None) -> None:
-        self.given, self.name, self.class_weight = given, name, class_weight
-        self.checker, self.runtime = trainer.checker, trainer.runtime
-        self.steps = len(given) if isinstance(given, Sized) else None
-        if hasattr(given, "shape") or not (isinstance(given, Iterable) or callable(given)):
-            raise DataError(
-                f"Without targets, `{name}` must be an iterable of (x, y) batches, but it is a {type(given).__name__}."
-            )
-        if isinstance(given, Iterator) and epochs > 1:
-            raise DataError(
-                f"`{name}` is an iterator, so it would be empty after the first of {epochs} epochs. "
-                "Pass a list, or a function that makes a new iterator."
-            )
-        if isinstance(given, list | tuple | set | dict | str | bytes):  # all is at hand, so a fault need not wait
-            for _ in self.checked():
-                pass
-
-    def checked(self) -> Iterator[Examples[Column]]:
-        number = -1
-        for number, batch in enumerate(self.given if isinstance(self.given, Iterable) else self.given()):
-            if not _may_be_batch(batch):
-                raise DataError(
-                    f"Without targets, `{self.name}` must give batches (x, y) or (x, y, sample_weight), but its "
-                    f"item {number} is neither."
-                )
-            x, y, weights = (*batch, None)[:3]
-            examples = self.checker.labelled(x, y, weights, prefix=f"batch {number} of {self.name}: ")
-            self.checker.remember_columns(examples)
-            yield self.checker.weighed_by_class(examples, self.class_weight)
-        if number < 0:
-            raise DataError(f"`{self.name}` gave no batches.")
-
-    def train(self, trainer: Trainer, epoch: int, period: int | None) -> Iterator[Statistics]:
-        return (self.runtime.run(trainer.training_task(), batch) | sized(batch.rows) for batch in self.checked())
-
-    def evaluate(self, trainer: Trainer) -> Iterator[Statistics]:
-        return map(self.runtime.evaluate, self.checked())
 
 
 class Sources(NamedTuple):
@@ -133,31 +99,50 @@ class Opener:
     def checker(self) -> Checker:
         return self.trainer.checker
 
-    def open(
-        self, x: Any, y: Any, sample_weight: Any, class_weight: Any, validation_data: Any, validation_split: float
-    ) -> Sources:
+    def open(self, x: Any, y: Any, sample_weight: Any, validation_data: Any, validation_split: float) -> Sources:
         share = real_number("validation_split", validation_split, least=0, most=1, exclusive=[1])
         if share and validation_data is not None:
             raise DataError("Pass either `validation_data` or `validation_split`, not both.")
         if y is None:
             if share or sample_weight is not None:
                 raise DataError("`validation_split` and `sample_weight` need arrays `x` and `y`, not batches.")
-            return Sources(Batches(x, "x", self.epochs, self.trainer, class_weight), self._validation(validation_data))
+            return Sources(self._batches(x, "x", self.trainer.class_weights), self._validation(validation_data))
         examples = self.checker.labelled(x, y, sample_weight)
         self.checker.remember_columns(examples)
         held_out = _held_out(examples.rows, share, self.shuffle_seed) if share else None
-        feed = self._feed(self.checker.weighed_by_class(examples, class_weight, held_out))
+        kept = None if held_out is None else ~held_out
+        tally = self._tally(examples, "the training data", self.trainer.class_weights, kept)
+        if held_out is not None:
+            self._tally(examples, "the rows that `validation_split` holds out", chosen=held_out)
+        feed = self._feed(tally.normalized(examples))
         if held_out is None:
             return Sources(Rows(feed, self.batch_size, None, self.shuffle_seed), self._validation(validation_data))
-        return Sources(Rows(feed, self.batch_size, ~held_out, self.shuffle_seed), Rows(feed, self.batch_size, held_out))
+        return Sources(Rows(feed, self.batch_size, kept, self.shuffle_seed), Rows(feed, self.batch_size, held_out))
 
     def _validation(self, data: Any) -> Source | None:
         if data is None:
             return None
         if not _is_one_batch(data, self.checker.network.lists_inputs):
-            return Batches(data, "validation_data", self.epochs, self.trainer)
+            return self._batches(data, "validation_data")
         x, y, weights = (*data, None)[:3]
-        return Rows(self._feed(self.checker.labelled(x, y, weights, prefix="validation ")), self.batch_size)
+        examples = self.checker.labelled(x, y, weights, prefix="validation ")
+        self._tally(examples, "`validation_data`")
+        return Rows(self._feed(examples), self.batch_size)
+
+    def _batches(self, given: Any, name: str, class_weights: ClassWeights | None = None) -> Batches:
+        return Batches(given, name, self.epochs, self.checker, self.trainer.runtime, class_weights)
+
+    def _tally(
+        self,
+        examples: Examples[Column],
+        what: str,
+        tables: ClassWeights | None = None,
+        chosen: np.ndarray | None = None,
+    ) -> WeightTally:
+        tally = WeightTally(self.checker.network, self.trainer.objective, tables)
+        tally.add(examples, chosen)
+        tally.require_weight(what)
+        return tally
 
     def _feed(self, examples: Examples[Column]) -> Feed:
         self.trainer.expect(examples)
@@ -177,15 +162,11 @@ def _held_out(rows: int, share: float, seed: int | None) -> np.ndarray:
     return mask
 
 
-def _may_be_batch(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) in (2, 3) and not np.isscalar(item[0])
-
-
 def _is_one_batch(data: Any, lists_inputs: bool) -> bool:
     """Whether it is (x, y) or (x, y, sample_weight), rather than two or three such batches."""
-    if not _may_be_batch(data):
+    if not may_be_batch(data):
         return False
-    if not all(map(_may_be_batch, data)) or (lists_inputs and not isinstance(data[0][0], Sequence)):
+    if not all(map(may_be_batch, data)) or (lists_inputs and not isinstance(data[0][0], Sequence)):
         return True
     first_input = data[0][0][0] if lists_inputs and data[0][0] else data[0][0]
     if isinstance(data, list) and isinstance(data[0], tuple):

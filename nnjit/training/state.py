@@ -114,13 +114,13 @@ class State:
             outputs = network.apply(inputs, Mode(key=counter, step=counter, frozen=network.weights))
         return Graph(inputs, outputs if every_layer else outputs[: network.output_count], trace.effects)
 
-    def apply(self, inputs: Sequence[Value], training: bool, prefix: str = "") -> list[Value]:
+    def apply(self, inputs: Sequence[Value], training: bool, frozen: frozenset[str], prefix: str = "") -> list[Value]:
         """In a trace: what `Network.apply` gives on the live weights. Random numbers repeat until `advance_key`."""
         shard, key = current_call("A model").shard, self.key
         has_shard_rows = not shard or inputs[0].shape[0] == len(shard.rows)
         if shard and not has_shard_rows:
             key = folded(key.current(), constant(shard.ranks.rank))  # type: ignore[assignment]
-        mode = Mode(training, key, self.step, self.updater.frozen, shard, has_shard_rows, prefix)
+        mode = Mode(training, key, self.step, frozen, shard, has_shard_rows, prefix)
         return [value.current() for value in self.network.apply(inputs, mode, self.weights)]
 
     def advance_key(self, training: bool) -> None:

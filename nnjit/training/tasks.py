@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nnjit.data.examples import Examples
 from nnjit.graph import Layout, Value
-from nnjit.nn.objective import Key
+from nnjit.nn.objective import ClassWeights, Key, Objective
 from nnjit.ops.collective import Shard
 from nnjit.runtime.call import current_call
 from nnjit.runtime.gradients import loss_gradients, or_zeros, pull_back
@@ -42,6 +43,22 @@ class Task(NamedTuple):
         return own + [range(batch)] * (len(columns.flat) - len(own))
 
 
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A model's state, with what it has frozen and its objective at one moment. Another thread may change those."""
+
+    state: State
+    frozen: frozenset[str]
+    objective: Objective | None
+
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name in self.state.network.parameters if name not in self.frozen]
+
+    def apply(self, inputs: Sequence[Value], training: bool) -> list[Value]:
+        return self.state.apply(inputs, training, self.frozen)
+
+
 class WeightGradient(NamedTuple):
     name: str
 
@@ -57,93 +74,100 @@ class NewBuffer(NamedTuple):
     is_buffer: bool = True  # or it would equal a `WeightGradient`
 
 
-def infer(state: State, batch: Examples[Value], positions: Sequence[int]) -> dict[int, Value]:
+def infer(setup: Setup, batch: Examples[Value], positions: Sequence[int]) -> dict[int, Value]:
     """The outputs of the network's graph at `positions`."""
-    activations = state.apply(batch.inputs, training=False)
-    state.advance_key(training=False)
+    activations = setup.apply(batch.inputs, training=False)
+    setup.state.advance_key(training=False)
     return {position: activations[position] for position in positions}
 
 
-def infer_in_training(state: State, batch: Examples[Value]) -> dict[int, Value]:
+def infer_in_training(setup: Setup, batch: Examples[Value]) -> dict[int, Value]:
     """The net's outputs as the next training step would have them. Nothing changes."""
-    outputs = _outputs(state, batch, training=True)
-    _set_buffers_aside(state)
+    outputs = _outputs(setup, batch, training=True)
+    _set_buffers_aside(setup)
     return dict(enumerate(outputs))
 
 
-def evaluate(state: State, batch: Examples[Value]) -> dict[Key, Value]:
+def evaluate(setup: Setup, batch: Examples[Value]) -> dict[Key, Value]:
     """The objective's statistics."""
-    _, statistics = _loss(state, batch, training=False)
-    state.advance_key(training=False)
+    _, statistics = _loss(setup, batch, training=False)
+    setup.state.advance_key(training=False)
     return statistics
 
 
-def train(state: State, batch: Examples[Value], layouts: Sequence[tuple[str, Layout]] = ()) -> dict[Key, Value]:
+def train(
+    setup: Setup,
+    batch: Examples[Value],
+    layouts: Sequence[tuple[str, Layout]] = (),
+    class_weights: ClassWeights | None = None,
+) -> dict[Key, Value]:
     """One update. On a group, the statistics are those of the shard, but the losses those of the whole batch."""
-    loss, statistics, gradients = whole_batch_gradients(state, batch, dict(layouts))
-    state.updater.update(gradients, [loss])
+    loss, statistics, gradients = whole_batch_gradients(setup, batch, dict(layouts), class_weights)
+    setup.state.updater.update(gradients, [loss])
     return statistics
 
 
-def train_for_losses(state: State, batch: Examples[Value]) -> dict[Key, Value]:
+def train_for_losses(setup: Setup, batch: Examples[Value]) -> dict[Key, Value]:
     """As `train`, without the metrics."""
-    assert state.objective is not None
-    statistics = train(state, batch)
-    return {head.loss_key: statistics[head.loss_key] for head in state.objective.heads}
+    assert setup.objective is not None
+    statistics = train(setup, batch)
+    return {head.loss_key: statistics[head.loss_key] for head in setup.objective.heads}
 
 
-def differentiate(state: State, batch: Examples[Value]) -> dict[Any, Value]:
+def differentiate(setup: Setup, batch: Examples[Value]) -> dict[Any, Value]:
     """The objective's statistics, each `WeightGradient` and each `NewBuffer`. Nothing changes."""
-    _, statistics, gradients = whole_batch_gradients(state, batch, {})
-    return {**statistics, **_by_weight(gradients), **_set_buffers_aside(state)}
+    _, statistics, gradients = whole_batch_gradients(setup, batch, {})
+    return {**statistics, **_by_weight(gradients), **_set_buffers_aside(setup)}
 
 
-def backward(state: State, batch: Examples[Value], training: bool) -> dict[Any, Value]:
+def backward(setup: Setup, batch: Examples[Value], training: bool) -> dict[Any, Value]:
     """As `differentiate`, with each `InputGradient` for the statistics. The targets are the outputs' cotangents."""
     floats = {InputGradient(n): value for n, value in enumerate(batch.inputs) if value.dtype.kind == "f"}
-    weights = _by_weight({name: state.weights[name] for name in state.updater.trainable})
+    weights = _by_weight({name: setup.state.weights[name] for name in setup.trainable})
     wrt = [*floats.values(), *weights.values()]
-    found = or_zeros(pull_back(_outputs(state, batch, training), batch.targets, wrt), wrt)
-    return {**dict(zip([*floats, *weights], found, strict=True)), **_set_buffers_aside(state)}
+    found = or_zeros(pull_back(_outputs(setup, batch, training), batch.targets, wrt), wrt)
+    return {**dict(zip([*floats, *weights], found, strict=True)), **_set_buffers_aside(setup)}
 
 
 def whole_batch_gradients(
-    state: State, batch: Examples[Value], layouts: Mapping[str, Layout]
+    setup: Setup, batch: Examples[Value], layouts: Mapping[str, Layout], class_weights: ClassWeights | None = None
 ) -> tuple[Value, dict[Key, Value], dict[str, Value]]:
     """The loss, the statistics and each trainable weight's gradient. On a group, these travel in `layouts`."""
-    assert state.objective is not None
-    loss, statistics = _loss(state, batch, training=True)
-    names, shard = state.updater.trainable, current_call("A model").shard
-    weights = [state.weights[name] for name in names]
+    assert setup.objective is not None
+    loss, statistics = _loss(setup, batch, True, class_weights)
+    names, shard = setup.trainable, current_call("A model").shard
+    weights = [setup.state.weights[name] for name in names]
     found = or_zeros(loss_gradients(loss, weights, shard.share if shard else 1), weights)
     gradients = dict(zip(names, found, strict=True))
     if shard:
-        keys = [head.loss_key for head in state.objective.heads]
-        gradients, (*losses, loss) = state.updater.summed(
+        keys = [head.loss_key for head in setup.objective.heads]
+        gradients, (*losses, loss) = setup.state.updater.summed(
             shard, gradients, [*map(statistics.__getitem__, keys), loss], layouts
         )
         statistics.update(zip(keys, losses, strict=True))
     return loss, statistics, gradients
 
 
-def _outputs(state: State, batch: Examples[Value], training: bool) -> list[Value]:
-    return state.apply(batch.inputs, training)[: state.network.output_count]
+def _outputs(setup: Setup, batch: Examples[Value], training: bool) -> list[Value]:
+    return setup.apply(batch.inputs, training)[: setup.state.network.output_count]
 
 
-def _loss(state: State, batch: Examples[Value], training: bool) -> tuple[Value, dict[Key, Value]]:
-    assert state.objective is not None
-    shard, outputs = current_call("A model").shard, _outputs(state, batch, training)
-    return state.objective.trace(outputs, batch.targets, batch.weights, shard.rows if shard else None)
+def _loss(
+    setup: Setup, batch: Examples[Value], training: bool, class_weights: ClassWeights | None = None
+) -> tuple[Value, dict[Key, Value]]:
+    assert setup.objective is not None
+    shard, outputs = current_call("A model").shard, _outputs(setup, batch, training)
+    return setup.objective.trace(outputs, batch.targets, batch.weights, shard.rows if shard else None, class_weights)
 
 
 def _by_weight(gradients: Mapping[str, Value]) -> dict[Any, Value]:
     return {WeightGradient(name): value for name, value in gradients.items()}
 
 
-def _set_buffers_aside(state: State) -> dict[Any, Value]:
+def _set_buffers_aside(setup: Setup) -> dict[Any, Value]:
     """Undo the forward pass's writes to the buffers, and return the values that it wrote."""
     call = current_call("A model")
-    written = call.unsettled(state.weights.values())
+    written = call.unsettled(setup.state.weights.values())
     values = {NewBuffer(buffer._ref.path): buffer.current() for buffer in written}
     call.discard(written)
     return values

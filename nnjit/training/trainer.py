@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnjit.compiler.pool import ObjectPool
+from nnjit.data.columns import Column
+from nnjit.data.examples import Examples
 from nnjit.distributed.group import Group
+from nnjit.errors import DivergenceError
 from nnjit.graph import Layout
 from nnjit.nn.objective import Statistics
 from nnjit.nn.updater import Updater
@@ -47,6 +50,9 @@ class Trainable(Exclusive):
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write all that training needs to go on."""
         raise NotImplementedError
+
+    def _require_savable(self, path: str | os.PathLike[str]) -> None:
+        """Raise now if `_checkpoint` would, for what is to be saved."""
 
     def _learnt(self) -> dict[Any, np.ndarray]:
         """Copies of the weights, statistics and user's variables."""
@@ -117,6 +123,10 @@ class Trainer(ABC):
     @abstractmethod
     def facts(self) -> Facts:
         """What must be alike on all ranks, apart from the data and the optimizers."""
+
+    def explained(self, error: DivergenceError, examples: Examples[Column], rows: slice | np.ndarray) -> Exception:
+        """The error to raise for a step on these rows that has diverged."""
+        return error
 
     def begin(self) -> None:  # noqa: B027 (a trainer need not)
         """Called once all checks have passed, before the first epoch."""

@@ -19,14 +19,15 @@ from nnjit.support.options import as_paths, listed, unknown
 def checked_weights(network: Network, given: Mapping[str, Any], skip: Iterable[str]) -> dict[str, np.ndarray]:
     """A complete and valid set of weights, apart from those within `skip`, under their first names."""
     if not isinstance(given, Mapping):
-        raise DataError(f"Expected a dict of arrays by name, but got a {type(given).__name__}.")
+        raise DataError(f"Expected a dict of arrays by name, or a file's path, but got a {type(given).__name__}.")
     names, paths = network.names, as_paths("skip", skip)
     for path in paths:
         if not any(is_within(str(name), path) for name in (*names, *given)):
             raise unknown("weight or layer to skip called", path, names)
 
     def counts(name: str) -> bool:
-        return not name.endswith("num_batches_tracked") and not any(is_within(name, path) for path in paths)
+        is_no_weight = name.endswith("num_batches_tracked") or name.startswith("nnjit/")
+        return not is_no_weight and not any(is_within(name, path) for path in paths)
 
     skipped = {first for name, first in names.items() if not counts(name)}
     unexpected = [name for name in given if counts(str(name)) and name not in names]

@@ -87,15 +87,16 @@ def test_ctrl_c_waits_for_one_kernel_to_compile_or_load(new_kernels):
         assert result_of(first) == 1
 
 
-def test_ctrl_c_waits_for_a_lifted_function_to_compile():
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_ctrl_c_waits_for_a_lifted_function_to_compile(device):
     import numba
 
     x = np.float32(3)
     nj.vjp(lambda x: x + 1, x, device="cpu")
     lifted = nj.lift(numba.njit(lambda x: x + x))
     with interrupted_in_llvm():
-        nj.vjp(lifted, x, device="cpu")
-    assert nj.vjp(lifted, x, device="cpu")[0] == 6
+        nj.vjp(lifted, x, device=device)
+    assert nj.vjp(lifted, x, device=device)[0] == 6
 
 
 def test_ctrl_c_waits_for_a_gpu_kernel_to_compile(cuda, monkeypatch):
@@ -170,12 +171,20 @@ def test_threads_that_need_one_kernel_compile_it_once(new_kernels):
     assert cache.statistics - before == {"compiled": 1}
 
 
+def natively(method):
+    method(out := np.empty(3, np.float32))
+    return out
+
+
 FIRST_USES = {
     "a model on 'auto'": lambda: mlp(device="auto").predict(floats(2, 4)),
     "a model on the CPU": lambda: mlp().predict(floats(2, 4)),
     "fit": lambda: mlp().fit(*blobs(32)).steps,
     "a function": lambda: nj.function(lambda x: x + 1)(floats(2)),
     "an op": lambda: nj.ops.relu(floats(2)),
+    "a predictor": lambda: natively(lambda out: mlp(device="reference").predictor().predict(floats(4), out)),
+    "an accumulator": lambda: natively(mlp(device="reference").accumulator().evaluate),
+    "a kernel's decorator": lambda: nj.kernels.njit.__name__,
 }
 
 
@@ -186,7 +195,7 @@ def interrupt_each_import():
 
     class Finder(importlib.abc.MetaPathFinder):
         def find_spec(self, name, *details):
-            if name.startswith(("numba", "llvmlite", "tqdm", "nnjit.backends.cpu.kernels")):
+            if name.startswith(("numba", "llvmlite", "tqdm", "nnjit.backends.cpu.kernels", "nnjit.native")):
                 presses()
 
     sys.meta_path.insert(0, Finder())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nnjit as nj
+from nnjit.ops.arithmetic import ONLY_INTEGERS
 from nnjit.scalar import trace
 from nnjit.scalar.expression import COMPOSITES
 from nnjit.scalar.primitives import PRIMITIVES
@@ -16,7 +17,8 @@ FLOAT64 = np.dtype(np.float64)
 MAGNITUDES = np.array([0, 1e-200, 1e-9, 0.3, 0.5, 1, 1.5, 2.5, 3, 40, 1e200, np.inf])
 HARD = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.nan]])
 SMOOTH = np.array([-2.3, -0.71, -0.13, 0.29, 0.83, 1.9])
-UFUNCS = sorted(name for name in PRIMITIVES | COMPOSITES if isinstance(getattr(np, name, None), np.ufunc))
+NAMES = (PRIMITIVES | COMPOSITES).keys() - ONLY_INTEGERS  # those are in tests/ops/test_like_numpy.py
+UFUNCS = sorted(name for name in NAMES if isinstance(getattr(np, name, None), np.ufunc))
 MATH = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh degrees erf erfc exp exp2 expm1 fabs floor "
     "fmod hypot isfinite isinf isnan log log10 log1p log2 pow radians sin sinh sqrt tan tanh trunc"

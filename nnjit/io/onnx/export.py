@@ -1,7 +1,6 @@
 """From a traced net and its weights to an ONNX file."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from nnjit.io.onnx.rules import model_body, obstacles
 from nnjit.nn.expansion import expanded
 from nnjit.nn.modes import Mode
 from nnjit.nn.network import Network
+from nnjit.support.streams import warn
 
 FLOAT32_ONLY = {"AveragePool", "Conv"}  # in ONNX Runtime, of the operators that float64 is written with
 
@@ -46,7 +46,7 @@ def _name(tensors: Sequence[Tensor], name: str, are_listed: bool) -> None:
 def _warn_of_float64(body: Body) -> None:
     steps = (step for step in body.all_steps() if step.op_type in FLOAT32_ONLY and step.inputs[0].dtype == np.float64)
     if names := dict.fromkeys(step.name for step in steps):
-        warnings.warn(
+        warn(
             f"The file is valid ONNX, but ONNX Runtime cannot run {', '.join(names)} in float64. For that runtime, "
             "load the weights into a float32 model and export it.",
             stacklevel=4,

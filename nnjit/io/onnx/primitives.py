@@ -121,7 +121,7 @@ def _logarithm(base: int) -> Callable[[Tensor], Tensor]:
         """Exact at the powers of the base."""
         rough = np.log(x) / math.log(base)
         whole = x.builder.add("Round", rough)
-        return where(np.power(x.builder.constant(base, x.dtype), whole) == x, whole, rough)
+        return where(x.builder.constant(base, x.dtype) ** whole == x, whole, rough)
 
     return logarithm
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -15,12 +17,12 @@ from nnjit.errors import FormatError
 from nnjit.graph import Node
 from nnjit.io.saving import limits
 from nnjit.io.saving.snapshot import Snapshot, blamed_on, pack, unpack
+from nnjit.io.saving.tensors import LENGTH_BYTES, decoded, file_parts
 from nnjit.support.files import write_atomically
-from nnjit.support.interruptions import delays_fork
+from nnjit.support.interruptions import delays_fork, fork_delayed
 
 FORMAT = 2
 FORMATS = range(1, FORMAT + 1)  # those that `load` can read
-LENGTH_BYTES = 8  # a file starts with the length of its header
 PARSED_BYTES = 32  # the most that a byte of JSON becomes
 
 Kind: TypeAlias = Literal["model", "state"]
@@ -28,6 +30,19 @@ READERS = {
     "model": "a model; open it with `nj.load`",
     "state": "a function's state; give it to that function's `load_state`",
 }
+
+
+_note: ContextVar[str | None] = ContextVar("note", default=None)
+
+
+@contextmanager
+def noting(note: str | None) -> Iterator[None]:
+    """The files that are written inside carry `note`, for `note_in` to read."""
+    token = _note.set(note)
+    try:
+        yield
+    finally:
+        _note.reset(token)
 
 
 def checksum(description: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -44,6 +59,11 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     write_contents(path, "model", description, arrays, snapshot.network.all_nodes())
 
 
+def require_savable(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
+    description, arrays, _ = pack(snapshot)
+    checked_parts(path, "model", description, arrays, snapshot.network.all_nodes())
+
+
 def read(path: str | os.PathLike[str], functions: Mapping[str, Any]) -> Snapshot:
     return unpack(*read_contents(path, "model"), functions, os.fspath(path))
 
@@ -56,44 +76,72 @@ def write_contents(
     arrays: Mapping[str, np.ndarray],
     nodes: Iterable[Node] = (),
 ) -> None:
-    from safetensors.numpy import save
+    write_atomically(path, *checked_parts(path, kind, description, arrays, nodes))
 
+
+def checked_parts(
+    path: str | os.PathLike[str], kind: Kind, description: str, arrays: Mapping[str, np.ndarray], nodes: Iterable[Node]
+) -> list[memoryview]:
+    """The file's bytes. Raises for one that could not be loaded, which must not replace one that can."""
     metadata = {
         "nnjit.format": str(FORMAT),
         f"nnjit.{kind}": description,
         "nnjit.sha256": checksum(description, arrays),
+        **({"nnjit.note": note} if (note := _note.get()) else {}),
     }
-    host_memory.require(2 * sum(array.nbytes for array in arrays.values()), f"Saving this {kind}")
-    content = save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
-    try:  # a file that could not be loaded must not replace one that can
-        limits.require_within(limits.HEADER_BYTES, _header_bytes(content), "bytes of header")
+    try:
+        parts = file_parts(arrays, metadata)
+        limits.require_within(limits.HEADER_BYTES, len(parts[0]) - LENGTH_BYTES, "bytes of header")
         limits.check_description(description)
         limits.check_arrays(nodes)
     except FormatError as error:
         raise FormatError(f"The {kind} cannot be saved to {os.fspath(path)}: {error}. Use `state_dict()`.") from None
-    write_atomically(path, content)
+    return parts
 
 
-@delays_fork
 def read_contents(path: str | os.PathLike[str], kind: Kind) -> tuple[str, dict[str, np.ndarray]]:
     """The description and the arrays, once they have matched their checksum."""
-    from safetensors import SafetensorError, safe_open
-
     name = os.fspath(path)
-    _check_outline(name)
-    try:
-        with safe_open(name, framework="np") as file:
-            metadata = file.metadata() or {}
-            _check_format(name, metadata, kind)
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-    except (SafetensorError, TypeError, AttributeError) as error:
-        raise FormatError(f"{name} is cut off or damaged, or is not a safetensors file: {error}.") from None
+    with _opened(name) as file:
+        metadata = file.metadata() or {}
+        _check_format(name, metadata, kind)
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
     description = metadata.get(f"nnjit.{kind}", "")
     if checksum(description, arrays) != metadata.get("nnjit.sha256"):
         raise FormatError(f"{name} is damaged: its contents do not match its checksum.")
     with blamed_on(name):
         limits.check_description(description)
     return description, arrays
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """All the arrays in a model's file, or in any other safetensors file."""
+    with _opened(name := os.fspath(path)) as file:
+        if "nnjit.format" in (file.metadata() or {}):
+            return read_contents(path, "model")[1]
+        from safetensors import deserialize
+
+        tensors = deserialize(Path(name).read_bytes())
+    with blamed_on(name, "weights"):
+        return {key: decoded(key, **tensor) for key, tensor in tensors}
+
+
+def note_in(path: str | os.PathLike[str]) -> str:
+    with _opened(os.fspath(path)) as file:
+        return (file.metadata() or {}).get("nnjit.note", "")
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[Any]:
+    with fork_delayed():
+        from safetensors import SafetensorError, safe_open
+
+        _check_outline(name)
+        try:
+            with safe_open(name, framework="np") as file:
+                yield file
+        except (SafetensorError, TypeError, AttributeError) as error:
+            raise FormatError(f"{name} is cut off or damaged, or is not a safetensors file: {error}.") from None
 
 
 def _header_bytes(content: bytes) -> int:
@@ -109,7 +157,8 @@ def _check_outline(name: str) -> None:
     if not start:
         raise FormatError(f"{name} is empty.")
     if start[LENGTH_BYTES:] not in (b"{", b""):
-        raise FormatError(f"{name} is not a safetensors file: it starts with {start!r}.")
+        advice = " For PyTorch's, pass what `torch.load` gives to `load_state_dict`." * start.startswith(b"PK")
+        raise FormatError(f"{name} is not a safetensors file: it starts with {start!r}.{advice}")
     if size <= LENGTH_BYTES or size < LENGTH_BYTES + _header_bytes(start):
         raise FormatError(f"{name} is cut off or damaged: it ends within its header, after {size:,} bytes.")
     with blamed_on(name):
@@ -121,7 +170,7 @@ def _check_format(name: str, metadata: Mapping[str, str], kind: Kind) -> None:
     if "nnjit.format" not in metadata:
         raise FormatError(
             f"{name} holds arrays, but no nnjit model. To use them as weights, build the net and call "
-            "`model.load_state_dict(safetensors.numpy.load_file(path))`."
+            "`model.load_state_dict(path)`."
         )
     if metadata["nnjit.format"] not in map(str, FORMATS):
         raise FormatError(

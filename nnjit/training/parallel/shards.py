@@ -9,12 +9,13 @@ import numpy as np
 
 from nnjit.errors import DivergenceError
 from nnjit.nn.objective import Statistics
+from nnjit.training.batches import Batches
 from nnjit.training.feed import Chunk, completed
 from nnjit.training.parallel import consistency
 from nnjit.training.parallel.consistency import Facts
 from nnjit.training.parallel.coordinator import Coordinator
 from nnjit.training.runtime import sized
-from nnjit.training.sources import Batches, Rows, Source
+from nnjit.training.sources import Rows, Source
 from nnjit.training.trainer import Trainer
 
 
@@ -69,14 +70,14 @@ class SharedBatches:
             self.batches.runtime,
             f"whether `{self.batches.name}` has another batch",
         )
-        for examples in self.batches.checked():
+        for examples, for_report in self.batches.normalized():
             task, kind = coordinator.task(examples.rows), runtime.kind_of(examples)
             runtime.prepare(task, kind, examples.rows)  # an error in planning can still be told to the other ranks
             parts = zip(examples.flat, task.rows_taken(examples, examples.rows), strict=True)
             arrays = [column.take(slice(rows.start, rows.stop)) for column, rows in parts]
             with coordinator.agreeing(1, {goes_on: True} | consistency.of_data(examples)):
                 try:
-                    chunk = Chunk(runtime.run_arrays(task, kind, arrays) | sized(examples.rows), 1, None)
+                    chunk = Chunk(for_report(runtime.run_arrays(task, kind, arrays) | sized(examples.rows)), 1, None)
                 except DivergenceError as error:
                     chunk = Chunk({}, 0, str(error))
             yield from coordinator.pooled(chunk)
