@@ -65,6 +65,7 @@ def vjp(
 def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[Graph, bool]:
     """The function's graph, and whether it returned a bare value."""
     with tracing() as trace:
+        trace.follows_writes = True
         trace.new_key = lambda shape: key_of(constant(secrets.randbits(63)))
         inputs = [placeholder(Spec(array.shape, array.dtype)) for array in arrays]
         returned = function(*inputs)

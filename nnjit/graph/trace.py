@@ -50,7 +50,7 @@ class Trace:
         frame: what each variable holds, where variables may be used.
         new_key: gives the key for one more random array of a shape, where there is a source of them.
         writes: the operations in place so far, by the array that they would change in NumPy. See `places`.
-        follows_writes: whether to note those, and to refuse what they would have changed.
+        follows_writes: whether to note those, and refuse what they would have changed: in users' code, it is so.
     """
 
     def __init__(self, owner: str | None, outer: Trace | None) -> None:
@@ -63,7 +63,7 @@ class Trace:
         self.frame: Frame | None = outer.frame if outer else None
         self.new_key: Callable[[Shape], Key] | None = outer.new_key if outer else None
         self.writes: dict[Place, tuple[Write, ...]] = dict(outer.writes) if outer else {}
-        self.follows_writes: bool = outer.follows_writes if outer else True
+        self.follows_writes: bool = outer.follows_writes if outer else False
 
 
 TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -341,7 +341,7 @@ class OfArrays(Loss):
         specs = [row.with_shape((BATCH, *row.shape)) for row in rows]
         inputs = [placeholder(spec) for spec in specs]
         with tracing() as trace:
-            trace.is_template, trace.floats = True, rows[0].dtype
+            trace.is_template, trace.follows_writes, trace.floats = True, True, rows[0].dtype
             terms = self.function(*inputs)
             if not isinstance(terms, Value) or terms.dtype.kind != "f":
                 raise TraceError(f"The loss `{self.name}` must compute floats from its arguments, but gave {terms!r}.")

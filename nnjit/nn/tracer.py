@@ -71,6 +71,7 @@ class Tracer:
         try:
             with detached(), tracing() as trace:
                 trace.is_template, trace.new_key, trace.floats = True, self.new_key, self.dtype
+                trace.follows_writes = True
                 inputs = [placeholder(sample.with_shape((BATCH, *sample.shape))) for sample in samples]
                 returned = net(*inputs)
                 is_listed = isinstance(returned, tuple | list)

@@ -81,7 +81,7 @@ class Executor(Exclusive):
             tracing(owner) as trace,
             closing(CallFrame(trace, self._healthy, self.seed, self.calls, shard)) as call,
         ):
-            inputs = list(map(placeholder, specs))
+            inputs, trace.follows_writes = list(map(placeholder, specs)), owner is not None
             leaves, results = flatten(function(*inputs))
             outputs = [leaf.current() for leaf in leaves]
             with writes_ignored():

@@ -46,4 +46,5 @@ def typed_names(dtype: np.dtype) -> dict[str, Any]:
     """The literals that the lines use. Untyped ones would promote float32 to float64."""
     number = dtype.type
     threshold = negligible(dtype) if dtype.kind == "f" else 0
-    return {"number": number, "integer": np.int64, "zero": number(0), "one": number(1), "negligible": number(threshold)}
+    literals = {"zero": number(0), "one": number(1), "negligible": number(threshold)}
+    return literals | {"number": number, "integer": np.int64, "is_integer": dtype.kind != "f"}

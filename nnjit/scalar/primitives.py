@@ -34,9 +34,14 @@ def _test(numpy: Callable[..., Any], source: str, takes: str = "nn") -> Primitiv
     return Primitive(numpy, source, takes, boolean=True, integral=True)
 
 
+def _bits(x: np.ndarray) -> np.ndarray:
+    return (np.where(abs(x) < 2.0**63, x, 0) if x.dtype.kind == "f" else x).astype(np.int64)
+
+
 def _bitwise(name: str, source: str) -> Primitive:
-    """It works on int64 in any formula, since one of floats may hold whole numbers: `int(step) & 1`."""
-    return _arithmetic(lambda a, b: getattr(np, name)(a.astype(np.int64), b.astype(np.int64)), f"number({source})")
+    """`source` takes int64, since a float may be whole too: `int(step) & 1`. One that does not fit is 0."""
+    bits = (f"integer(select(is_integer | (abs({x}) < 2.0**63), {x}, zero))" for x in ("{0}", "{1}"))
+    return _arithmetic(lambda a, b: getattr(np, name)(_bits(a), _bits(b)), f"number({source.format(*bits)})")
 
 
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
@@ -54,12 +59,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "maximum": _arithmetic(np.maximum, "select(({0} > {1}) | ({0} != {0}), {0}, {1})"),
     "minimum": _arithmetic(np.minimum, "select(({0} < {1}) | ({0} != {0}), {0}, {1})"),
     "where": _arithmetic(np.where, "select({0}, {1}, {2})", "bnn"),
-    "bitwise_and": _bitwise("bitwise_and", "integer({0}) & integer({1})"),
-    "bitwise_or": _bitwise("bitwise_or", "integer({0}) | integer({1})"),
-    "bitwise_xor": _bitwise("bitwise_xor", "integer({0}) ^ integer({1})"),
+    "bitwise_and": _bitwise("bitwise_and", "{0} & {1}"),
+    "bitwise_or": _bitwise("bitwise_or", "{0} | {1}"),
+    "bitwise_xor": _bitwise("bitwise_xor", "{0} ^ {1}"),
     # A processor takes the count modulo 64. NumPy shifts every bit out for one that is negative or larger.
-    "left_shift": _bitwise("left_shift", "select(integer({1}) >> 6 == 0, integer({0}) << integer({1}), integer(0))"),
-    "right_shift": _bitwise("right_shift", "integer({0}) >> select(integer({1}) >> 6 == 0, integer({1}), integer(63))"),
+    "left_shift": _bitwise("left_shift", "select({1} >> 6 == 0, {0} << {1}, integer(0))"),
+    "right_shift": _bitwise("right_shift", "{0} >> select({1} >> 6 == 0, {1}, integer(63))"),
     "less": _test(np.less, "{0} < {1}"),
     "less_equal": _test(np.less_equal, "{0} <= {1}"),
     "greater": _test(np.greater, "{0} > {1}"),

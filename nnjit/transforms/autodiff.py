@@ -37,7 +37,7 @@ def gradients(
     def accumulate(values: Sequence[Value], terms: Sequence[Value | None]) -> None:
         for value, term in zip(values, terms, strict=True):
             if term is not None and value in active:
-                totals[value] = totals[value] + term if value in totals else term
+                totals[value] = totals[value] + term if value in totals else term.current()
 
     def total(value: Value) -> Value:
         if value in totals:

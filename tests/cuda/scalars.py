@@ -11,7 +11,7 @@ from nnjit.testing.comparison import run
 
 MAGNITUDES = [0, 1e-33, 1e-6, 0.3, 1, 2, 2.5, 17, 89, 1e4, 3e7, np.inf]
 FLOATS = [np.nan, *MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)]
-INTEGERS = [0, 1, -1, 7, -89, 2**31 + 1, -(2**53) - 1]
+INTEGERS = [0, 1, -1, 7, 63, 64, -89, 2**31 + 1, -(2**53) - 1]
 ROUNDINGS = 8  # CUDA documents errors of at most 4 units in the last place for these functions
 
 

@@ -410,3 +410,25 @@ def test_a_fit_that_fails_says_why_and_changes_nothing(params, data, message):
 def test_a_regressors_net_must_fit_its_targets():
     with pytest.raises(nj.ShapeError, match="2 numbers a row, but the net gives 1"):
         regressor(perceptron(1)).fit(X, X[:, :2])
+
+
+@pytest.mark.parametrize("loss", [None, nj.losses.CrossEntropy(label_smoothing=0.01)])
+def test_balanced_classes_stay_balanced_in_small_batches(loss):
+    x, y = np.zeros((2000, 1), np.float32), np.arange(2000) % 100 == 0
+    options = {"optimizer": nj.optim.SGD(0.01), "epochs": 8, "device": "cpu", "random_state": 0}
+    classifier = NetClassifier(nj.Linear(2), loss=loss, class_weight="balanced", **options).fit(x, y)
+    shares, smoothing = np.array([0.99, 0.01]), loss.label_smoothing if loss else 0
+    weighted = (shares + smoothing * (0.5 - shares)) / shares
+    assert classifier.predict_proba(x[:1])[0] == pytest.approx(weighted / weighted.sum(), abs=0.04)
+
+
+def test_a_masked_value_does_not_become_a_number():
+    plain = np.ones((4, 2))
+    masked, fitted = np.ma.masked_array(plain, np.eye(4, 2)), NetRegressor(epochs=1, device="cpu").fit(plain, plain)
+    for attempt in (
+        lambda: fitted.predict(masked),
+        lambda: fitted.fit(plain, masked),
+        lambda: fitted.fit(plain, plain, masked[:, 0]),
+    ):
+        with pytest.raises(nj.DataError, match="masked"):
+            attempt()

@@ -198,7 +198,8 @@ def foreign_errors(call, junk=JUNK):
 @pytest.mark.parametrize(("method", "name"), ARGUMENTS)
 def test_junk_in_any_argument(method, name):
     model, reference = (build([], False, device) for device in ("cpu", "reference"))
-    assert not foreign_errors(lambda each: call_both(model, reference, method, **CALLS[method] | {name: each}))
+    junk = [each for each in JUNK if not (name == "d" and isinstance(each, str))]  # a missing file is an OSError
+    assert not foreign_errors(lambda each: call_both(model, reference, method, **CALLS[method] | {name: each}), junk)
 
 
 @pytest.mark.parametrize(

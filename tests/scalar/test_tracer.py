@@ -172,7 +172,7 @@ def test_modules_are_unchanged_even_during_the_trace():
     exec("import math\ndef f(x):\n global count; count = 1; seen.append(look()); return math.exp(x)", vars(module))
     before = vars(module).copy()
     assert trace(lambda x: module.f(x), 1) == trace(np.exp, 1)
-    assert module.seen and all(seen == before for seen in module.seen)
+    assert module.seen == [before] * max(1, len(module.seen))
     assert vars(module) == before
     assert sys.modules["math"].exp is exp
 

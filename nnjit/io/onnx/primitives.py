@@ -102,8 +102,11 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     return where(b == 0, a / b, where(nearly_whole - below > 0.5, below + 1, below))
 
 
-def _bitwise(op_type: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: a.builder.add(op_type, a.astype(np.int64), b.astype(np.int64)).astype(a.dtype)
+def _bitwise(of_integers: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    def bits(x: Tensor) -> Tensor:
+        return where(abs(x) < 2.0**63, x, 0).astype(np.int64) if x.dtype.kind == "f" else x
+
+    return lambda a, b: of_integers(bits(a), bits(b)).astype(a.dtype)
 
 
 def _shifted(a: Tensor, count: Tensor, direction: str) -> Tensor:
@@ -144,9 +147,9 @@ FORMS: dict[str, Callable[..., Any]] = {
     "floor_divide": _floor_divide,
     "log2": _logarithm(2),
     "log10": _logarithm(10),
-    "bitwise_and": _bitwise("BitwiseAnd"),
-    "bitwise_or": _bitwise("BitwiseOr"),
-    "bitwise_xor": _bitwise("BitwiseXor"),
-    "left_shift": lambda a, count: _shifted(a, count, "LEFT"),
-    "right_shift": _right_shift,
+    "bitwise_and": _bitwise(lambda a, b: a.builder.add("BitwiseAnd", a, b)),
+    "bitwise_or": _bitwise(lambda a, b: a.builder.add("BitwiseOr", a, b)),
+    "bitwise_xor": _bitwise(lambda a, b: a.builder.add("BitwiseXor", a, b)),
+    "left_shift": _bitwise(lambda a, count: _shifted(a, count, "LEFT")),
+    "right_shift": _bitwise(_right_shift),
 }

@@ -87,7 +87,7 @@ def usual_step(runtime: Runtime, sizes: Sizes) -> tuple[Task, Examples[Form]]:
     )
     task, rows = runtime.inference, Examples(inputs)
     if objective and updater.trainable and all(targets):
-        task = Task(train, runtime.state)
+        task = Task(train, runtime.setup)
         rows = Examples(inputs, targets, (None,) * len(targets))  # type: ignore[arg-type]
     return task, rows.map(lambda row: Form(row, row, None))
 
