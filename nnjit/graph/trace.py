@@ -112,10 +112,11 @@ def net_floats() -> np.dtype:
 
 
 def users_place() -> tuple[str, int] | None:
-    """The file and the number of the innermost line of the stack that is not nnjit's or NumPy's."""
+    """The file and the number of the innermost line of the stack that is not nnjit's, NumPy's or PyTorch's."""
     for frame, number in traceback.walk_stack(sys._getframe()):
-        if not frame.f_code.co_filename.startswith(LIBRARIES):
-            return frame.f_code.co_filename, number
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if not (file.startswith(LIBRARIES) or module.startswith("torch.")):
+            return file, number
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
 from typing import Any
 
@@ -49,7 +49,8 @@ class Batches:
                 f"`{name}` is an iterator, so it would be empty after the first of {epochs} epochs. "
                 "Pass a list, or a function that makes a new iterator."
             )
-        self.steps = operator.length_hint(given) or None  # a `DataLoader` over a stream raises TypeError in `len`
+        # `len` raises TypeError for a `DataLoader` over a stream.
+        self.steps = (operator.length_hint(given) or None) if isinstance(given, Sized) else None
         # With all at hand, a fault need not wait, and the mean weight is known from the start.
         self._whole: WeightTally | None = None
         preview = given.preview() if isinstance(given, Previewable) else None
