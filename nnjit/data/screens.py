@@ -13,7 +13,7 @@ import numpy as np
 from nnjit.data.columns import HOST_CHUNK, Column
 from nnjit.data.examples import Checker, Examples, index_range_at
 from nnjit.graph import Spec
-from nnjit.nn.constraints import FINITE
+from nnjit.nn.constraints import FINITE, PROBABILITY
 
 MOST_SCREENS = 1024  # beyond this many, all screens are dropped
 
@@ -56,6 +56,8 @@ class Screens:
             return
         if len(examples.flat) > len(arrays):  # the full check has made weights, for an `ignore_index`
             return
+        if any(column.constraint is PROBABILITY and column.row.ndim > 1 for column in examples.targets):
+            return  # the full check also looks for their axis of classes
         positions = {value: position for position, value in enumerate(self._checker.network.graph.inputs)}
         sizes = self._checker.sizes(examples.inputs)
         ranges = [index_range_at(own, sizes) for _, own, _ in self._checker.lookups]

@@ -45,7 +45,9 @@ def _table(name: str, given: Any, loss: Loss, output: Value) -> tuple[float, ...
             f"`{name}` must be {classes} numbers, or a dict whose keys are classes from 0 to {classes - 1}, "
             f"but got {given!r}."
         )
-    return tuple(non_negative(name, given.get(label, 1)) for label in range(classes))
+    if not any(table := tuple(non_negative(name, given.get(label, 1)) for label in range(classes))):
+        raise DataError(f"With this `{name}` no class has any weight, so there is nothing to learn from.")
+    return table
 
 
 class WeightTally:
@@ -103,20 +105,17 @@ def _tallied(
         own = np.ones(len(range(len(target))[rows])) if weights is None else weights.on_host(rows).astype(np.float64)
         own = own if chosen is None else (own.T * chosen[rows]).T
         total, count = total + len(own) * own.mean(), count + len(own) * (own != 0).mean()
-        if are_labels and (labels := _labels(loss, target, rows)) is not None:
-            by_class += len(own) * (np.take(np.array(table), labels, mode="clip").T * own.T).mean()
+        if are_labels and (of_labels := _of_labels(loss, np.array(table), target.on_host(rows))) is not None:
+            by_class += len(own) * (of_labels.T * own.T).mean()
         else:
             are_labels = False
     return by_class if are_labels else total, count  # as in PyTorch, soft targets' classes do not count in the total
 
 
-def _labels(loss: Loss, target: Column, rows: slice) -> np.ndarray | None:
-    """The class of each term, or None if the targets are soft."""
-    targets = target.on_host(rows)
-    if targets.dtype.kind == "i":
-        return targets
-    if not np.isin(targets, (0, 1)).all():
+def _of_labels(loss: Loss, table: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+    """The weight of each term's class, or None if the targets are soft. A row of zeros has no class."""
+    if targets.dtype.kind == "f" and not np.isin(targets, (0, 1)).all():
         return None
-    if not isinstance(loss, CrossEntropy):
-        return targets.astype(np.int64)
-    return targets.argmax(loss.axis) if (targets.sum(loss.axis) == 1).all() else None
+    if targets.dtype.kind == "i" or not isinstance(loss, CrossEntropy):
+        return table.take(targets.astype(np.int64), mode="clip")
+    return np.moveaxis(targets, loss.axis, -1) @ table if (targets.sum(loss.axis) <= 1).all() else None

@@ -15,10 +15,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph.advice import missing_attribute
 from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS, called, traced_ufunc, untraceable
-from nnjit.graph.places import Place, Write
+from nnjit.graph.places import Place, note_write, place_of, refuse_use
 from nnjit.graph.size import Size
 from nnjit.graph.spec import Shape, Spec
-from nnjit.graph.trace import TRACE, at_users_line, quoted, users_place, within
+from nnjit.graph.trace import TRACE, at_users_line, users_place, within
 
 if TYPE_CHECKING:
     from nnjit.graph.op import Op
@@ -139,7 +139,11 @@ class Value(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
         result = traced_ufunc(ufunc, method, operands, options)(*operands)
-        return operands[0]._overwritten(result) if options and isinstance(operands[0], Value) else result
+        if not (options and (trace := TRACE.get()) and trace.follows_writes):
+            return result
+        if isinstance(operands[0], np.ndarray):
+            note_write(place_of(operands[0]))
+        return operands[0]._overwritten(result) if isinstance(operands[0], Value) else result
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], *arguments: Any, **options: Any) -> NoReturn:
@@ -171,7 +175,7 @@ class Value(NDArrayOperatorsMixin):
         method = ARRAY_METHODS[name]
         return method.__get__(self) if isinstance(method, property) else partial(called, name, method, self)
 
-    def viewed_as(self, result: Value, view: Callable[[np.ndarray], np.ndarray]) -> Value:
+    def viewed_as(self, result: Value, view: Callable[[np.ndarray], np.ndarray] | None) -> Value:
         """`result`, noted to lie in this value's memory as `view` of an array would."""
         viewer = Alias(result.current())
         viewer._memory, viewer._writes_seen = Place(result.shape, self._own_memory(), view), self._writes_seen
@@ -183,30 +187,26 @@ class Value(NDArrayOperatorsMixin):
 
     def _overwritten(self, result: Value) -> Value:
         """What `self += y` gives, where `result` is `self + y`."""
-        if (trace := TRACE.get()) is None or not trace.follows_writes:
+        if (place := self._own_memory()).is_read_only:
             return result
-        if (place := self._own_memory()).base.is_state:
-            raise TraceError(
-                at_users_line("A variable or a buffer cannot be changed in place; write `v.assign(v + x)`.")
-            )
-        writes = trace.writes[place.base] = (*trace.writes.get(place.base, ()), Write(place, quoted(users_place())))
+        if place.base.is_state:
+            advice = "Write `v.assign(v + x)` to change it, or `y = v + x` for a new value."
+            raise TraceError(at_users_line(f"A variable or a buffer cannot be changed in place. {advice}"))
         new = Alias((result.astype(self.dtype) if result.dtype.kind == self.dtype.kind else result).current())
+        writes = note_write(place)
         if new.spec == self.spec:  # if not, NumPy would refuse, and it is simply a new array
-            new._memory, new._writes_seen = place, len(writes)
+            new._memory, new._writes_seen = place, writes
         return new
+
+    def __copy__(self) -> Value:
+        return self.copy()
 
     def require_unchanged(self) -> None:
         """Raise if, in NumPy, an operation in place would have changed this value since it was made."""
         if self._memory and (trace := TRACE.get()) and trace.follows_writes:
             for write in trace.writes.get(self._memory.base, ())[self._writes_seen :]:
                 if write.place.overlaps(self._memory):
-                    raise TraceError(
-                        at_users_line(
-                            f"In NumPy, this line would have changed {self!r} in place:{write.line}\nA traced value "
-                            "never changes. Write `y = y + z` there in place of `y += z` or `out=y`, and use the new "
-                            "`y` if that is what is meant here:"
-                        )
-                    )
+                    refuse_use(self, write)
 
     def require_in_reach(self) -> None:
         if (trace := self.node.trace) and trace.is_sealed:

@@ -197,7 +197,11 @@ Sizes: TypeAlias = Mapping[str, Length]  # what stands for each symbol
 
 
 def refuse_branch(sizes: Iterable[Size]) -> NoReturn:
-    _refuse(sizes, "Python cannot branch on it. Use `nj.cond` or `nj.ops.where`, and `np.minimum` for `min`")
+    _refuse(
+        sizes,
+        "Python cannot branch on it. Use `nj.cond` or `nj.ops.where`, `np.minimum` for `min`, and `nj.ops.arange` for "
+        "`np.arange`",
+    )
 
 
 def refuse_number(sizes: Iterable[Size]) -> NoReturn:

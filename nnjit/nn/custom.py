@@ -16,6 +16,7 @@ from nnjit.nn.optim import Custom, checked_overrides
 from nnjit.ops.elementwise import elementwise
 from nnjit.scalar import Formula
 from nnjit.scalar.formula import retraced
+from nnjit.scalar.probes import Counter
 
 RATES = "lr", "lr_scale"  # the overrides that are not options of an optimizer's rule
 
@@ -151,12 +152,13 @@ class optimizer:
         function, arrays = self.function, self.arrays
         asked = [each for each in ("lr", "step") if each in self.parameters]
 
+        @functools.wraps(function, assigned=(), updated=())
         def in_our_order(lr: Any, step: Any, gradient: Any, weight: Any, *state: Any) -> Any:
             scalars = {"lr": lr, "step": step}
             given = dict(zip(arrays, (weight, gradient, *state), strict=True)) | {key: scalars[key] for key in asked}
             return function(**given, **options)
 
-        rule = scalar.trace(in_our_order, 2 + len(arrays), name, 1)
+        rule = scalar.trace(in_our_order, 2 + len(arrays), name, Counter(1, first=1))
         if len(rule.results) != len(arrays) - 1:
             expected = ", ".join([arrays[0], *arrays[2:]])
             raise TraceError(f"`{name}` must return the new {expected}, but it returns {len(rule.results)} numbers.")

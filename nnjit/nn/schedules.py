@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from nnjit import scalar
 from nnjit.errors import DataError
 from nnjit.scalar import Formula, Scalar
+from nnjit.scalar.probes import Counter
 from nnjit.support.options import non_negative, positive, whole_number
 
 
@@ -125,7 +126,7 @@ def as_rate(name: str, given: object) -> Rate:
         return given
     if not callable(given):
         return non_negative(name, given)
-    formula = scalar.trace(given, 1, None, 0)
+    formula = scalar.trace(given, 1, None, Counter(0, first=0))
     if len(formula.results) != 1:
         raise DataError(f"A schedule must give one number, but `{formula.name}` gives {len(formula.results)}.")
     return Traced(formula)

@@ -1,5 +1,6 @@
 """Arithmetic and comparisons with broadcasting: each function of traced numbers as a function of arrays."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 from nnjit.errors import TraceError
 from nnjit.graph import Constant, Size, Value
 from nnjit.graph.operators import ARRAY_FUNCTIONS
+from nnjit.graph.size import least
 from nnjit.graph.trace import at_users_line
 from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.elementwise import Map, elementwise
-from nnjit.scalar import Formula, Scalar
+from nnjit.scalar import Scalar
 from nnjit.scalar.expression import COMPOSITES, call
 from nnjit.scalar.integers import INTEGER_FORMS
 from nnjit.scalar.primitives import PRIMITIVES, SYNONYMS
@@ -25,7 +27,6 @@ LOGICAL = {
 }
 ONLY_INTEGERS = {*LOGICAL, "bitwise_count", "left_shift", "right_shift"}
 KEEP_BOOLEANS = {"absolute", "add", "ceil", "clip", "floor", "fmax", "fmin", "maximum", "minimum", "multiply", "trunc"}
-NEGATIVE = Formula.trace(np.negative, 1)
 
 
 def _kind(*operands: Any) -> str:
@@ -47,20 +48,27 @@ def _applied(name: str, *operands: Any, **options: Any) -> Value:
         raise TraceError(at_users_line("NumPy's `reciprocal` of integers rounds to an integer; write `1 / x`."))
     if kind == "b" and name in LOGICAL:
         return _applied(LOGICAL[name], *operands)
-    if kind == "f" or name not in INTEGER_FORMS or (name == "power" and _is_negated(operands[1])):
+    if kind == "f" or name not in INTEGER_FORMS or (name == "power" and _may_be_negative(operands[1])):
         is_test = name.startswith(("is", "logical_")) or (name in PRIMITIVES and PRIMITIVES[name].boolean)
+        if is_test and kind != "f":  # an integer past int64 compares as infinity does
+            operands = tuple(x * math.inf if type(x) is int and not -(2**63) <= x < 2**63 else x for x in operands)
         return elementwise(function, *operands, name=name, integral=None if is_test else False)
     exact = partial(INTEGER_FORMS[name], **options)
     function = (lambda *xs: exact(*xs) != 0) if kind == "b" and name in KEEP_BOOLEANS else exact  # type: ignore[assignment]
     return elementwise(function, *operands, name=name, integral=True)
 
 
-def _is_negated(exponent: Any) -> bool:
-    """Whether an integer exponent is plainly negative, as in `2**-i`. NumPy refuses those, and Python gives floats."""
+def _may_be_negative(exponent: Any) -> bool:
+    """Whether a minus sign went into an integer exponent. NumPy refuses a negative one, and Python gives a float."""
     if not isinstance(exponent, Value):
-        return isinstance(exponent, int) and exponent < 0
-    op = exponent.node.op
-    return bool((op.array < 0).any()) if isinstance(op, Constant) else isinstance(op, Map) and op.formula == NEGATIVE
+        return least(exponent) < 0
+    op, inputs = exponent.node.op, exponent.node.inputs
+    if isinstance(op, Constant):
+        return bool((op.array < 0).any())
+    if isinstance(op, Map) and op.formula.results[0].kind not in ("absolute", "remainder") and exponent.dtype != bool:
+        signs = (x.kind in ("negative", "subtract") or (x.kind == "constant" and x.value < 0) for x in op.formula.terms)
+        return any(signs) or any(map(_may_be_negative, inputs))
+    return op.is_view and _may_be_negative(inputs[0])
 
 
 def _of_arrays(name: str) -> Callable[..., Any]:
@@ -104,10 +112,16 @@ def round(x: Value, decimals: int = 0) -> Value:
 
 
 def power(a: Any, b: Any) -> Any:
-    """Element by element, as `numpy.power`. Integers give floats if `b` is a negative number or array, or is `-c`."""
+    """Element by element, as `numpy.power`. Integers give floats if a minus sign went into `b`."""
     if not isinstance(b, Value | Size | Scalar | int | float) and ((b := as_array(b, "b")) < 0).any():
         b = b if isinstance(a, Value | Size) or as_array(a, "a").dtype.kind == "f" else b.astype(np.float64)
     return ARRAY_FUNCTIONS["power"](a, b)
+
+
+@array_function("x")
+def reciprocal(x: Value) -> Value:
+    """1 / x, which unlike `numpy.reciprocal` is a float for an integer too."""
+    return 1 / x
 
 
 def _divmod(a: Any, b: Any) -> Any:
@@ -171,7 +185,6 @@ minimum = ARRAY_FUNCTIONS["minimum"]
 multiply = ARRAY_FUNCTIONS["multiply"]
 negative = ARRAY_FUNCTIONS["negative"]
 not_equal = ARRAY_FUNCTIONS["not_equal"]
-reciprocal = ARRAY_FUNCTIONS["reciprocal"]
 remainder = ARRAY_FUNCTIONS["remainder"]
 right_shift = ARRAY_FUNCTIONS["right_shift"]
 sign = ARRAY_FUNCTIONS["sign"]

@@ -11,6 +11,7 @@ from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.conditions import agree
 from nnjit.graph.node import Alias
+from nnjit.graph.places import writes_ignored
 from nnjit.graph.size import Length, has_batch
 from nnjit.graph.sources import Arange
 from nnjit.graph.spec import Shape, broadcast_shapes
@@ -92,12 +93,14 @@ def _full_like(x: Value, number: int, dtype: DTypeLike | None) -> Value:
     return reduce.broadcast_to(filler, x.shape)
 
 
+@writes_ignored()
 @array_function("x")
 def zeros_like(x: Value, dtype: DTypeLike | None = None) -> Value:
     """Zeros in the shape of `x`, and by default in its dtype."""
     return _full_like(x, 0, dtype)
 
 
+@writes_ignored()
 @array_function("x")
 def ones_like(x: Value, dtype: DTypeLike | None = None) -> Value:
     """Ones in the shape of `x`, and by default in its dtype."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ import numpy as np
 from nnjit.errors import DataError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.advice import bad_arguments
-from nnjit.graph.places import with_example_sizes, writes_ignored
+from nnjit.graph.places import require_unwritten, with_example_sizes, writes_ignored
 from nnjit.graph.sources import SizeOf
 from nnjit.graph.trace import TRACE, net_floats
 from nnjit.scalar import Scalar
@@ -30,6 +31,7 @@ class Eager:
 def as_array(data: Any, name: str) -> np.ndarray:
     """`data` in the narrowest of `DTYPES` that holds it exactly."""
     array = plain_array(data, name)
+    require_unwritten(array)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise DataError(f"`{name}` must hold real numbers of at most 64 bits, but its dtype is {array.dtype}.")
     if array.dtype.kind == "f":
@@ -50,12 +52,18 @@ def as_value(operand: Any) -> Value:
 
 
 def constant_beside(array: np.ndarray, operands: Iterable[Any]) -> Value:
-    """An operand that is a plain array, as a constant. In a net it makes no result wider than the model's dtype."""
+    """An operand that is a plain array, as a constant. In a net it has the model's dtype, if that has the range."""
     if array.dtype.kind != "f" or not _is_in_net():
         return constant(array)
     floats = (x.dtype for x in operands if isinstance(x, Value) and x.dtype.kind == "f")
-    with np.errstate(over="ignore"):
-        return constant(array, np.result_type(min(array.dtype, net_floats(), key=DTYPES.index), *floats))
+    dtype = np.result_type(min(array.dtype, net_floats(), key=DTYPES.index), *floats)
+    return constant(array, dtype if in_range(abs(array[np.isfinite(array)]).max(initial=0), dtype) else None)
+
+
+def in_range(number: float, dtype: np.dtype) -> bool:
+    """Whether the floats of `dtype` hold the number without making it 0 or infinite."""
+    limits = np.finfo(dtype)
+    return not (0 < abs(number) < float(limits.smallest_subnormal) or float(limits.max) < abs(number) < math.inf)
 
 
 def _is_in_net() -> bool:
@@ -88,7 +96,8 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
                 return function(**given)  # within a scalar function, where the element-wise ones work too
             traced = any(isinstance(argument, Value | Size) for argument in given.values())
             if numbers and traced and _is_in_net():
-                given |= {name: float(x) for name in operands if isinstance(x := given.get(name), np.float64)}
+                doubles = {name: float(x) for name in operands if isinstance(x := given.get(name), np.float64)}
+                given |= {name: x for name, x in doubles.items() if in_range(x, net_floats())}
             given |= {
                 name: as_value(size) for name in operands if isinstance(size := given.get(name), Size) and not numbers
             }
@@ -108,8 +117,11 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
     return decorate
 
 
-def gives_view(in_numpy: Callable[..., np.ndarray]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Mark a function of `x` whose result would share memory with it. `in_numpy` takes the same arguments in order."""
+def gives_view(in_numpy: Callable[..., np.ndarray] | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Mark a function of `x` whose result would share memory with it.
+
+    `in_numpy` takes the same arguments, in order. It is None if the part that the view covers depends on data.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -119,10 +131,11 @@ def gives_view(in_numpy: Callable[..., np.ndarray]) -> Callable[[Callable[..., A
 
             def view(array: np.ndarray) -> np.ndarray:
                 _, *settings = inspect.signature(function).bind(array, *args, **kwargs).args
+                assert in_numpy is not None
                 return in_numpy(array, *with_example_sizes(settings))
 
             with writes_ignored():  # only the part that the view covers matters, and only once it is used
-                return x.viewed_as(function(x, *args, **kwargs), view)
+                return x.viewed_as(function(x, *args, **kwargs), view if in_numpy else None)
 
         return viewing
 

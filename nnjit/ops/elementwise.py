@@ -14,7 +14,7 @@ from nnjit.graph.node import Alias
 from nnjit.graph.size import refuse_branch, refuse_number
 from nnjit.graph.spec import broadcast_shapes
 from nnjit.graph.trace import at_users_line, net_floats
-from nnjit.ops.dispatch import as_value
+from nnjit.ops.dispatch import as_value, in_range
 from nnjit.ops.reduce import broadcast_to, sum_to
 from nnjit.scalar import Formula, Scalar, where
 
@@ -82,6 +82,11 @@ class OfSizes(Alias):
         super().__init__(value)
         self._sizes = sizes
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
+        result = super().__array_ufunc__(ufunc, method, *operands, **options)
+        is_of_sizes = isinstance(result, Value) and all(x is self or isinstance(x, int | float) for x in operands)
+        return OfSizes(result.current(), self._sizes) if is_of_sizes else result
+
     def __bool__(self) -> NoReturn:
         refuse_branch(self._sizes)
 
@@ -119,9 +124,11 @@ def elementwise(
     if dtype.kind == "i":
         _require_int64_constants(formula)
     is_test = formula.results[0].boolean
+    # float32 holds integers only up to 2**24, and 0 times a number past its range would be NaN.
     has_integers = any(isinstance(operand, Value) and operand.dtype.kind == "i" for operand in operands)
-    # float32 holds integers only up to 2**24.
-    if dtype.kind == "f" and ((has_integers and (is_test or not floats)) or formula.is_bitwise):
+    is_extreme = not all(in_range(x, np.dtype(np.float32)) for x in operands if isinstance(x, float))
+    needs_float64 = (has_integers and is_test) if floats else (has_integers or is_extreme)
+    if dtype.kind == "f" and (needs_float64 or formula.is_bitwise):
         result = Map(formula, np.dtype(np.float64))(*values)
         result = result if is_test else cast(result, dtype)
     else:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nnjit.graph import Node, Value, placeholder
 from nnjit.graph.closure import Closure, closed_together
+from nnjit.graph.places import carry_out_writes
 from nnjit.graph.state import Frame, Mutable, frame_for
 from nnjit.graph.trace import Trace, tracing
 from nnjit.ops.control import Cond, Loop
@@ -57,7 +58,9 @@ def add_cond(predicate: Value, *branches: Region) -> Sequence[Value]:
         closures.append(Closure.of(branch.trace, list(entries.values()), [*exits, *branch.outputs]))
     graphs, captured = closed_together(*closures)
     op = Cond(*graphs)
-    return _assigning(written, op, [predicate, *written, *read, *captured])[1:]
+    results = _assigning(written, op, [predicate, *written, *read, *captured])[1:]
+    carry_out_writes(*(branch.trace for branch in branches))
+    return results
 
 
 def add_loop(
@@ -79,7 +82,9 @@ def add_loop(
         closures.append(Closure.of(each.trace, parameters, [*each.written.values(), *each.outputs]))
     graphs, captured = closed_together(*closures)
     op = Loop(graphs[0], graphs[1] if test else None, len(written) + len(state), len(sequences), rows, reverse)
-    return _assigning(written, op, [limit, *written, *state, *sequences, *read, *captured])
+    results = _assigning(written, op, [limit, *written, *state, *sequences, *read, *captured])
+    carry_out_writes(*(each.trace for each in regions))
+    return results
 
 
 def _variables(regions: Sequence[Region]) -> tuple[list[Mutable], list[Mutable]]:

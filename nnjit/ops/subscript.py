@@ -26,7 +26,10 @@ def getitem(x: Value, key: Any) -> Value:
     is_basic = all(
         not _picks(item) or isinstance(item, numbers.Integral | Size) or _is_scalar(item) for item in written
     )
-    return (_view if is_basic and _keeps_an_axis(x, written) else _subscripted)(x, written)
+    if not (is_basic and _keeps_an_axis(x, written)):
+        return _subscripted(x, written)
+    in_numpy = None if any(map(_is_scalar, written)) else lambda array, written: array[written]
+    return gives_view(in_numpy)(_subscripted)(x, written)
 
 
 def _is_scalar(item: Any) -> bool:
@@ -35,11 +38,6 @@ def _is_scalar(item: Any) -> bool:
 
 def _keeps_an_axis(x: Value, written: list[Any]) -> bool:
     return not all(map(_picks, written)) or len(written) < x.ndim
-
-
-@gives_view(lambda x, written: x[tuple(0 if isinstance(item, Value) else item for item in written)])
-def _view(x: Value, written: list[Any]) -> Value:
-    return _subscripted(x, written)
 
 
 def _subscripted(x: Value, written: list[Any]) -> Value:

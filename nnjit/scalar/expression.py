@@ -71,6 +71,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {}
 decide: ContextVar[Callable[[Expression], bool] | None] = ContextVar("decide", default=None)
 """While branches are being traced: which way the present run goes at a condition."""
 
+thresholds: ContextVar[set[float] | None] = ContextVar("thresholds", default=None)
+"""While a user's function is being traced: the constants that it has compared with, whether or not the result shows."""
+
 probing = ContextVar("probing", default=False)
 """Whether a scalar function is being run on real numbers, to check its formula."""
 
@@ -148,6 +151,8 @@ def apply(name: str, *operands: Number) -> Scalar:
         raise TraceError(f"`{name}` is not among the functions that a kernel can compute: {known}.")
     takes = PRIMITIVES[name].takes
     arguments = tuple(_coerced(as_expression(x), kind) for x, kind in zip(operands, takes, strict=True))
+    if PRIMITIVES[name].boolean and (compared := thresholds.get()) is not None:
+        compared.update(term.value for term in arguments if term.kind == "constant")
     return Scalar(_simplified(name, arguments) or intern(name, arguments))
 
 

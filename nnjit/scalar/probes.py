@@ -4,30 +4,41 @@ A traced number cannot pass for a real one everywhere: `isinstance`, `is`, `matc
 raise nothing. So the function also runs on real numbers, and must give what its formula does.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnjit.errors import TraceError
-from nnjit.scalar.expression import Expression, as_expression, decide, probing
+from nnjit.scalar.expression import ONE, ZERO, Expression, as_expression, decide, probing
 from nnjit.scalar.formula import Formula
 
 USUAL = 0.0, 0.37, -0.37, 1.0, -1.0, 2.71, -2.71, 13.3, -13.3, 1000.7, -1000.7
 LARGEST = 1e5  # beyond it, Python's integers could take for ever: `2 ** int(x)`
 MOST_PROBES = 64
 TOLERANCE, NUDGE = 1e-4, 1e-9
+NO_SUCH_OPERATOR = re.compile("operand type|not supported for the input types")
 FLOAT64 = np.dtype(np.float64)
 
 
-def require_faithful(formula: Formula, run: Callable[..., Sequence[Any]], counter: int | None) -> None:
-    """Raise unless `run` agrees with `formula`. The argument at `counter`, if any, is a whole number from 1 up."""
-    if any(term.kind == "logical_not" for term in formula.terms):
-        return  # `~` of a test is NumPy's `not`, where Python's bool would give -1 or -2
-    probes = _probes(formula, counter)
+class Counter(NamedTuple):
+    """An argument that is a whole number."""
+
+    position: int
+    first: int
+
+
+def require_faithful(
+    formula: Formula, run: Callable[..., Sequence[Any]], counter: Counter | None, thresholds: Iterable[float]
+) -> None:
+    """Raise unless `run` agrees with `formula`, which is tried near its constants and near the `thresholds`."""
+    probes = _probes(formula, counter, thresholds)
     outcomes = [_outcome(run, probe) for probe in probes]
-    if formula.is_bitwise and all(isinstance(outcome, TypeError) for outcome in outcomes):
+    if all(isinstance(outcome, TypeError) and NO_SUCH_OPERATOR.search(str(outcome)) for outcome in outcomes):
         raise TraceError(f"Python would raise: {outcomes[0]}. Bitwise operators take integers, such as `int(x)`.")
+    if any(map(_depends_on_the_kind_of_bool, formula.terms)):
+        return
 
     columns = np.array(probes, FLOAT64).T
     traced, *nudged = (
@@ -49,15 +60,25 @@ def require_faithful(formula: Formula, run: Callable[..., Sequence[Any]], counte
             )
 
 
-def _probes(formula: Formula, counter: int | None) -> list[list[float]]:
-    """Arguments to try: the usual numbers, and those on either side of each constant, which may be a threshold."""
-    constants = {abs(term.value) for term in formula.terms if term.kind == "constant" and abs(term.value) < LARGEST}
-    near = (sign * size for each in sorted(constants) for size in (each, 0.9 * each, 1.1 * each) for sign in (1, -1))
+def _depends_on_the_kind_of_bool(term: Expression) -> bool:
+    """Of a test, a formula takes NumPy's `~` and Python's `+`, as is meant. Real numbers may not."""
+    is_sum_of_tests = term.kind == "add" and all(
+        x.kind == "where" and x.operands[1:] == (ONE, ZERO) for x in term.operands
+    )
+    return is_sum_of_tests or term.kind == "logical_not"
+
+
+def _probes(formula: Formula, counter: Counter | None, thresholds: Iterable[float]) -> list[list[float]]:
+    """Arguments to try: the usual numbers, and those on either side of each constant."""
+    others = (term.value for term in formula.terms if term.kind == "constant")
+    constants = [abs(each) for each in (*sorted(thresholds), *others) if abs(each) < LARGEST]
+    near = (sign * size for each in constants for size in (each, 0.9 * each, 1.1 * each) for sign in (1, -1))
     numbers = list(dict.fromkeys([*USUAL, *near]))[:MOST_PROBES]
     mixed = np.random.default_rng(0).choice(numbers, (MOST_PROBES * (formula.arity > 1), formula.arity))
     probes = [[number] * formula.arity for number in numbers] + mixed.tolist()
-    for probe in probes if counter is not None else ():
-        probe[counter] = max(1, round(abs(probe[counter])))
+    if counter:
+        for probe in probes:
+            probe[counter.position] = max(counter.first, round(abs(probe[counter.position])))
     return probes
 
 
@@ -67,7 +88,9 @@ def _outcome(run: Callable[..., Sequence[Any]], probe: Sequence[float]) -> list[
     tokens = probing.set(True), decide.set(lambda condition: bool(_value(condition)))
     try:
         with np.errstate(all="call", under="ignore", call=lambda fault, _: faults.append(fault)):
-            results = [_value(as_expression(result)) for result in run(*probe)]
+            returned = run(*probe)
+            results = [_value(as_expression(result)) for result in returned]
+        faults += ["rounded" for result in returned if isinstance(result, np.float32)]
     except Exception as error:
         return error
     finally:

@@ -1,20 +1,23 @@
 """Tracing ordinary Python: the function runs once for each way through its branches, and `where` joins the runs."""
 
+import copy
 import inspect
 import linecache
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from nnjit.errors import TraceError
-from nnjit.scalar.expression import Expression, Scalar, as_expression, as_number, constant, decide, where
+from nnjit.scalar.expression import Expression, Scalar, as_expression, as_number, constant, decide, thresholds, where
 from nnjit.scalar.formula import Formula, argument
-from nnjit.scalar.probes import require_faithful
+from nnjit.scalar.probes import Counter, require_faithful
 from nnjit.scalar.rebind import call_rebound, is_library
 
 MAX_PATHS = 256
@@ -23,14 +26,16 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 Path = dict[Expression, bool]  # the outcome of each condition that a run met, in order
 Results = tuple[Expression, ...]
 
+_latest: WeakValueDictionary[Hashable, Callable[..., Any]] = WeakValueDictionary()  # traced at each `_site`
+
 
 def trace(
-    function: Callable[..., Any], arity: int, name: str | None = None, counter: int | None = None, /, **options: Any
+    function: Callable[..., Any], arity: int, name: str | None = None, counter: Counter | None = None, /, **options: Any
 ) -> Formula:
     """The formula that `function(*numbers, **options)` computes from `arity` numbers.
 
     It may branch, call helpers, use `math` and NumPy's scalar functions, and return a tuple. Options, globals and
-    closures are read now, as constants. The number at the position `counter`, if any, is a step.
+    closures are read now, as constants. `counter` says which number is a step, if any is.
     """
     name = name or getattr(function, "__name__", type(function).__name__).strip("_")
 
@@ -44,16 +49,36 @@ def trace(
         results = run(*(Scalar(argument(position)) for position in range(arity)))
         return tuple(as_number(as_expression(result)) for result in results)
 
+    token = thresholds.set(compared := set[float]())
     try:
         results = _Explorer(run_traced).results({})
         if not results:
             raise TraceError("It must return at least one number.")
-        formula = Formula(name, arity, results, partial(trace, function, arity, name, counter, **options))
-        require_faithful(formula, run, counter)
+        formula = Formula(name, arity, results)
+        require_faithful(formula, run, counter, compared)
     except Exception as error:
         reason = str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
         raise TraceError(f"`{name}` cannot be traced. {reason}{_location(error, function)}") from error
-    return formula
+    finally:
+        thresholds.reset(token)
+
+    definition = inspect.unwrap(function)
+    if site := _site(definition):
+        _latest[site] = definition
+    kept = {key: copy.copy(x) if isinstance(x, list | dict | np.ndarray) else x for key, x in options.items()}
+
+    def retrace() -> Formula:
+        is_superseded = site and _latest.get(site) is not definition
+        return formula if is_superseded else trace(function, arity, name, counter, **kept)
+
+    return replace(formula, retrace=retrace)
+
+
+def _site(function: object) -> Hashable:
+    """Equal for the functions that a loop defines. They share its variable, which is right only for the last."""
+    if not isinstance(function, FunctionType):
+        return None
+    return function.__code__, id(function.__globals__), *map(id, function.__closure__ or ())
 
 
 class _Explorer:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -49,8 +49,9 @@ class Batches:
                 f"`{name}` is an iterator, so it would be empty after the first of {epochs} epochs. "
                 "Pass a list, or a function that makes a new iterator."
             )
-        # `len` raises TypeError for a `DataLoader` over a stream.
-        self.steps = (operator.length_hint(given) or None) if isinstance(given, Sized) else None
+        self.steps: int | None = None
+        with suppress(TypeError, NotImplementedError):  # a `DataLoader` over a stream has a `len` that raises
+            self.steps = len(given)
         # With all at hand, a fault need not wait, and the mean weight is known from the start.
         self._whole: WeightTally | None = None
         preview = given.preview() if isinstance(given, Previewable) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from nnjit.errors import DataError
 from nnjit.io.saving.file import noting
 from nnjit.support.files import require_writable
 from nnjit.support.options import listed, non_negative, real_number, require_arguments, whole_number
-from nnjit.training.checkpoints import PathPattern, note_of, score_to_beat
+from nnjit.training.checkpoints import PathPattern, holds_weights_of, note_of, score_to_beat
 from nnjit.training.trainer import Trainable
 
 HOOKS = ("on_train_begin", "on_step_end", "on_epoch_end", "on_train_end")
@@ -48,6 +49,9 @@ class Callback:
     def _attach(self, model: Trainable, directions: Mapping[str, bool | None]) -> None:
         """Join a `fit`. `directions` has each name that will be in an epoch's logs, and whether higher is better."""
         self.model = model
+
+    def _before_training(self, validate: Callable[[], dict[str, float]]) -> None:
+        """Called after `on_train_begin`, where the validation data can be evaluated once more."""
 
     def _after_steps(self) -> None:
         """Called whenever `fit` is back in Python anyway, which is about every 100 ms."""
@@ -158,6 +162,12 @@ class Checkpoint(Monitoring):
         self.model._require_savable(first)
         if self.monitor and not (self._best_of is self.model and any(pattern.existing())):
             self._best, self._best_of = score_to_beat(pattern, self.model, self.monitor, self._sign), self.model
+
+    def _before_training(self, validate: Callable[[], dict[str, float]]) -> None:
+        """A file that records no score, but has the model's weights, has the score that the model has now."""
+        if self.monitor and self._best == -math.inf and holds_weights_of(Path(self.path), self.model):
+            logs = validate()
+            self._best = max(self._best, self._score(logs)) if self.monitor in logs else self._best
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         if self.monitor is None or self._score(logs) > self._best:

@@ -11,12 +11,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from nnjit.errors import DataError, FormatError
-from nnjit.io.saving.file import checksum, note_in
+from nnjit.io.saving.file import checksum, note_in, read_arrays
 from nnjit.support.options import listed
 from nnjit.training.trainer import Trainable
 
-FIELD = re.compile(r"\{(\w[\w.]*)(?::([^{}]*))?\}")
+FIELD = re.compile(r"\{(\w[\w.]*)(?:![rs])?(?::([^{}]*))?\}")
+FOREIGN = FormatError, OSError, ValueError, LookupError, TypeError  # from a file that is not a checkpoint
 
 
 class PathPattern:
@@ -49,23 +52,36 @@ class PathPattern:
 
 
 def note_of(subject: Trainable, monitor: str, value: float) -> str:
-    return json.dumps({"monitor": monitor, "value": value, "seed": subject._seed, "weights": _digest(subject)})
+    run, weights = _identity(subject)
+    return json.dumps({"monitor": monitor, "value": value, "run": run, "weights": weights})
 
 
 def score_to_beat(pattern: PathPattern, subject: Trainable, monitor: str, sign: int) -> float:
-    """The best of `sign` times the monitored value, among the files that are of the run that `subject` continues.
+    """The best of `sign` times the monitored value, among the files of the runs that `subject` continues.
 
-    Those have its seed, if it has trained already; or the seed of a file whose weights it has.
+    That is its own, if it has trained already, and that of any file whose weights it has been found to have.
     """
     notes = []
     for path in pattern.existing():
-        with suppress(FormatError, OSError, ValueError, LookupError, TypeError):  # it is not one of ours
+        with suppress(*FOREIGN):
             if (note := json.loads(note_in(path)))["monitor"] == monitor:
-                notes.append((int(note["seed"]), note["weights"], float(note["value"])))
-    digest = _digest(subject) if notes else None
-    seeds = {seed for seed, weights, _ in notes if weights == digest or (subject._epochs and seed == subject._seed)}
-    return max((sign * value for seed, _, value in notes if seed in seeds), default=-math.inf)
+                notes.append((str(note["run"]), note["weights"], float(note["value"])))
+    if not notes:
+        return -math.inf
+    own_run, own_weights = _identity(subject)
+    subject._continues |= {run for run, weights, _ in notes if weights == own_weights}
+    runs = subject._continues | ({own_run} if subject._epochs else set())
+    return max((sign * value for run, _, value in notes if run in runs), default=-math.inf)
 
 
-def _digest(subject: Trainable) -> str:
-    return checksum("", {str(position): array for position, array in enumerate(subject._learnt().values())})
+def holds_weights_of(path: Path, subject: Trainable) -> bool:
+    with suppress(*FOREIGN):
+        arrays = read_arrays(path)
+        return all(np.array_equal(arrays[name], array) for name, array in subject._learnt().items())
+    return False
+
+
+def _identity(subject: Trainable) -> tuple[str, str]:
+    """Hashes of its seed with its weights' shapes, which stand for its run, and of its weights."""
+    arrays = {str(position): array for position, array in enumerate(subject._learnt().values())}
+    return checksum(repr([subject._seed, *(array.shape for array in arrays.values())]), {}), checksum("", arrays)

@@ -11,7 +11,7 @@ from nnjit.errors import DivergenceError
 from nnjit.nn.objective import Statistics, joined
 from nnjit.training.callbacks import Callback
 from nnjit.training.history import History
-from nnjit.training.sources import Sources
+from nnjit.training.sources import Rows, Sources
 from nnjit.training.trainer import Trainable, Trainer
 
 
@@ -41,6 +41,9 @@ class Fit:
         history, subject.stop_training = History(), False
         for callback in self.callbacks:
             callback.on_train_begin()
+        if isinstance(self.sources.validation, Rows):  # not batches, which may come only once, nor a group's share
+            for callback in self.callbacks:
+                callback._before_training(self._validate)
         self._begin()
         subject.history = history
         with Progress(epochs, self.sources.training.steps, verbose) as progress:

@@ -1,10 +1,13 @@
 """Assigning to the attributes of a model that stand for its constructor's arguments.
 
-Each takes effect or is refused. A subclass may have an attribute of its own by one of these names, and keeps it.
+Each takes effect or is refused. A subclass may have an attribute of its own by one of these names, so in a subclass a
+value that is None, empty or no valid setting is only kept.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sized
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from nnjit.errors import DataError, NnjitError
@@ -23,12 +26,12 @@ class Setting:
         return vars(model)[self._name] if self._name in vars(model) else self._read(model)
 
     def __set__(self, model: Model, value: Any) -> None:
-        try:
-            if "_state" in vars(model):
+        if type(model) is self._owner:
+            self._apply(model, value)
+            value = tuple(value) if isinstance(value, list) else value  # an edit of a list would have no effect
+        elif "_state" in vars(model) and not (value is None or (isinstance(value, Sized) and not len(value))):
+            with suppress(*[NnjitError] * (not self._is_surely_meant(value))):
                 self._apply(model, value)
-        except NnjitError:
-            if type(model) is self._owner or self._is_surely_meant(value):
-                raise
         vars(model)[self._name] = value
 
     def _read(self, model: Model) -> Any:
@@ -48,7 +51,8 @@ class Fixed(Setting):
         self._advice = advice
 
     def _apply(self, model: Model, value: Any) -> None:
-        raise DataError(f"Assigning a model's `{self._name}` would have no effect. {self._advice}")
+        if not (self._name == "device" and value == model._device):
+            raise DataError(f"Assigning a model's `{self._name}` would have no effect. {self._advice}")
 
 
 class OfObjective(Setting):

@@ -39,6 +39,7 @@ class Trainable(Exclusive):
     stop_training = False
     _group: Group | None = None  # the group that has trained it, so that all ranks hold the same state
     _is_fitting = False
+    _continues: frozenset[str] = frozenset()  # other runs, whose best checkpoints it was given the weights of
     _validation_options = "`validation_data=` and `validation_step=`"  # for messages
     _seed: int
     _epochs: int

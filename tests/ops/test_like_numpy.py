@@ -1,5 +1,6 @@
 """Whatever a traced value accepts, it does as NumPy would, or it is refused."""
 
+import copy
 import itertools
 import math
 import operator
@@ -157,9 +158,18 @@ def test_integers_compare_exactly_with_float32():
 
 def test_where_numpy_has_no_answer_it_is_pythons():
     mask, counts = np.array([True, False]), np.array([1, 3])
-    results = traced(lambda m, i: (m - ~m, -m, 2**-i, i**-1), mask, counts)
-    assert [x.tolist() for x in results] == [[1, -1], [-1, 0], [0.5, 0.125], [1, 1 / 3]]
+    results = traced(lambda m, i: (m - ~m, -m, 2**-i, i**-1, 2 ** (i - 2), 2 ** (-2 * i)[:], i < 2**63), mask, counts)
+    assert [x.tolist() for x in results] == [
+        [1, -1],
+        [-1, 0],
+        [0.5, 0.125],
+        [1, 1 / 3],
+        [0.5, 2],
+        [1 / 4, 1 / 64],
+        [1, 1],
+    ]
     assert nj.ops.power(2, -counts).tolist() == [0.5, 0.125]
+    assert nj.ops.reciprocal(4) == 0.25
 
 
 def test_an_integer_power_without_an_answer_is_the_least_integer():
@@ -242,6 +252,44 @@ def test_a_write_that_nothing_else_would_see_is_not_refused():
     assert_close(nj.Model(attention_parts, (6,), dtype="float64", device="reference").predict(x), attention_parts(x))
 
 
+def in_a_loop(y):
+    nj.scan(lambda carry, _: (carry, np.add(y, 1, out=y)), 0.0, length=3)
+    return y
+
+
+def in_a_branch(y):
+    nj.cond(y.sum() > 0, lambda: np.add(y, 1, out=y), lambda: y)
+    return y
+
+
+def by_a_traced_index(y):
+    row = y[y[:, 0].argmin()]
+    row *= 2
+    return y[1]
+
+
+def into_a_plain_array(y):
+    for row in (totals := np.zeros((2, 2))):
+        row += y[0]
+    return totals
+
+
+@pytest.mark.parametrize("function", [in_a_loop, in_a_branch, by_a_traced_index, into_a_plain_array])
+def test_a_write_that_would_be_seen_later_is_refused(function):
+    with pytest.raises(nj.TraceError, match="would have changed"):
+        traced(function, np.ones((2, 2)))
+
+
+def test_a_broadcast_a_copy_and_a_shape_outlive_a_write():
+    def function(x, token):
+        h, kept, shaped = np.broadcast_to(token, x.shape), copy.copy(x), x
+        h += x
+        x *= 5
+        return h * token + kept + np.zeros_like(shaped)
+
+    assert traced(function, np.ones(2), np.full(1, 2.0)).tolist() == [7, 7]
+
+
 def test_a_gradient_sees_the_values_from_before_a_write():
     def loss(x):
         y = np.exp(x)
@@ -312,6 +360,12 @@ def test_large_integers_become_fractions_with_one_rounding():
     assert (result.dtype, result.item()) == (np.float32, 3)
 
 
+@pytest.mark.parametrize("number", [np.finfo(np.float64).min, float(np.finfo(np.float64).min)])
+def test_a_number_past_the_range_of_float32_is_not_narrowed(number):
+    model = nj.Model(lambda x: nj.ops.softmax((x + (x < 0) * number).astype("float32")), (2,), device="cpu")
+    assert model.predict([[1, -1]]).tolist() == [[1, 0]]
+
+
 def test_two_indices_along_the_batch():
     def diagonal(x):
         i = nj.ops.arange(x.shape[0])
@@ -332,6 +386,7 @@ class EarlyParameter(nj.Module):
         (lambda: nj.Model(lambda x: x + np.zeros((x.shape[0], 3)), (3,)), "broadcast_to"),
         (lambda: nj.Model(lambda x: x + np.full(x.shape, 1.0), (3,)), "broadcast_to"),
         (lambda: nj.Model(lambda x: x.reshape(x.size(0), -1), (3,)), r"x\.shape\[0\]"),
+        (lambda: nj.Model(lambda x: x[np.arange(x.shape[0])], (3,)), r"nj\.ops\.arange"),
         (EarlyParameter, "into `forward`"),
         (lambda: nj.Model(type("Linear", (), {"__module__": "torch.nn"})(), (3,)), "load_state_dict"),
     ],

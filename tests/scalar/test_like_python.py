@@ -71,6 +71,7 @@ def overflowing(x):
         lambda x: x if isinstance(x, float) else 0,
         lambda x: x if isinstance(x, numbers.Real) else 0,
         lambda x: 1e-9 * x if (x > 0) is True else 0,
+        lambda x: 2000 if (x > 2000) is True else x,
         lambda x: x if x < 500 or hasattr(x, "real") else 0,
     ],
 )
@@ -79,10 +80,22 @@ def test_code_that_can_tell_a_traced_number_is_refused(function):
         trace(function, 1)
 
 
-@pytest.mark.parametrize("function", [lambda x: x & 1, lambda x: np.maximum(x, 0, out=x)])
+@pytest.mark.parametrize(
+    "function", [lambda x: x & 1, lambda x: ~x, lambda x: x >> 1, lambda x: np.maximum(x, 0, out=x)]
+)
 def test_what_python_refuses_is_refused(function):
     with pytest.raises(nj.TraceError):
         trace(function, 1)
+
+
+def test_a_schedule_is_tried_at_step_0():
+    with pytest.raises(nj.TraceError, match=r"For \(0\)"):
+        nj.optim.SGD(guarding)
+
+
+def test_numpys_tests_add_up_as_pythons_do():
+    milestones = np.array([3, 5])
+    assert nj.optim.SGD(lambda step: (step >= milestones[0]) + (step >= milestones[1])).lr(9) == 2
 
 
 def test_a_fallback_with_the_same_answer_is_traced():
@@ -122,3 +135,12 @@ def test_a_new_model_reads_globals_and_closures_anew():
     scale = 3.0
     assert results(built(net)) == results(built(copied)) == (9, 10)
     assert results(pickle.loads(pickle.dumps(old))) == results(old) == (1, 2)
+
+
+def test_functions_that_a_loop_defines_and_options_keep_their_values():
+    layers, factors = [], [5.0]
+    for k in 2, 3, 4:
+        layers.append(nj.activation(lambda x: k * x)())  # noqa: B023
+    layers.append(nj.activation(lambda x, factors: factors[0] * x)(factors))
+    factors[0] = 0
+    assert nj.Model(nj.Sequential(layers), (1,), device="reference").predict([[1]]) == 120

@@ -35,17 +35,20 @@ def weight_in(path):
     return load_file(path)["weight"].item()
 
 
-@pytest.mark.parametrize("source", ["best", "last", "weights"])
+@pytest.mark.parametrize("source", ["best", "last", "weights", "no score"])
 def test_a_resumed_run_must_beat_its_best_file(source, tmp_path):
     best, last = tmp_path / "best", tmp_path / "last"
     fit(rising(), [Checkpoint(last), Checkpoint(best, monitor="val_loss")], 2)
     if source == "weights":
         (model := rising(seed=5)).load_state_dict(best)
+        fit(model, Checkpoint(best, monitor="val_loss"))
     else:
-        model = nj.load(tmp_path / source, device="reference")
+        model = nj.load(last if source == "last" else best, device="reference")
+    if source == "no score":
+        model.save(best)
     fit(model, Checkpoint(best, monitor="val_loss"))
     assert weight_in(best) == 1
-    model.optimizer.lr, model.optimizer.maximize = 0.0, False
+    model.optimizer.lr = 0.0
     model.load_state_dict({"weight": [[0.5]]})
     fit(model, Checkpoint(best, monitor="val_loss"))
     assert weight_in(best) == 0.5
@@ -68,6 +71,10 @@ def test_another_model_starts_with_no_score_to_beat(tmp_path):
     fit(rising(), checkpoint)
     fit(rising(start=lambda shape, rng: np.full(shape, 7.0)), checkpoint)
     assert weight_in(tmp_path / "best") == 8
+    other = nj.Model(nj.Linear(1, bias_init="ones"), (1,), loss="mse", loss_weights=1e9, device="reference", seed=0)
+    for callbacks in (), Checkpoint(tmp_path / "best", monitor="val_loss"):
+        history = fit(other, callbacks)
+    assert (history["val_loss"][0] > 8, "bias" in load_file(tmp_path / "best")) == (True, True)
 
 
 def test_fields_in_the_path(tmp_path):

@@ -22,6 +22,7 @@ def test_assigning_the_objective():
     model = line()
     assert (model.train_step(X, Y), model.loss, model.loss_weights, model.metrics) == (9, nj.losses.MSE(), 1, ())
     model.metrics, model.loss_weights, model.loss = ["mse"], 2, "mae"
+    assert model.metrics == ("mse",)
     for each in model, pickle.loads(pickle.dumps(model)):
         assert each.train_step(X, Y) == 6
         assert each.evaluate(X, Y) == {"loss": 6, "mse": 9}
@@ -60,6 +61,7 @@ def test_a_subclass_keeps_its_own_attributes():
         def __init__(self, *args, **options):
             self.metrics = {}
             super().__init__(*args, **options)
+            self.metrics, self.loss = {}, None
             self.loss, self.device, self.lr = 0.25, "mine", 3
 
     model = line(Logging)

@@ -25,6 +25,7 @@ def model_of(shape, loss, net=None, device="reference", **options):
 
 def test_targets_with_their_classes_on_another_axis_are_refused():
     model = model_of((3, 4, 16), "cross_entropy")
+    model.train_step(IMAGES, np.full(IMAGES.shape, 1 / 16))
     for targets in ONE_HOT, PIXEL_LABELS:
         with pytest.raises(nj.NnjitError, match=r"CrossEntropy\(axis=1\)"):
             model.train_step(IMAGES, targets)
@@ -72,6 +73,13 @@ def test_each_classs_term_has_its_weight(loss, target, gradient):
     model = model_of((len(gradient),), loss, device="cpu")
     model.fit(np.zeros((1, len(gradient))), target, class_weight=[1, 19], verbose=False)
     assert_close(-model.state_dict()["bias"], np.array(gradient))
+
+
+def test_a_row_of_zeros_among_one_hot_targets_has_no_class():
+    history = model_of((2,), "cross_entropy").fit(
+        np.zeros((2, 2)), [[0, 1], [0, 0]], class_weight=[1, 5], verbose=False
+    )
+    assert history["loss"] == pytest.approx([np.log(2)])
 
 
 RARE = (np.arange(2000) % 100 == 7).astype(int)
