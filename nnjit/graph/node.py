@@ -179,6 +179,9 @@ class Value(NDArrayOperatorsMixin):
         """`result`, noted to lie in this value's memory as `view` of an array would."""
         viewer = Alias(result.current())
         viewer._memory, viewer._writes_seen = Place(result.shape, self._own_memory(), view), self._writes_seen
+        trace = TRACE.get()
+        if trace and viewer._memory.base in trace.writes and not viewer._memory.overlaps(self._own_memory()):
+            self.require_unchanged()  # NumPy would copy it here, as for `x.T.ravel()`
         return viewer
 
     def _own_memory(self) -> Place:

@@ -135,7 +135,8 @@ def gives_view(in_numpy: Callable[..., np.ndarray] | None) -> Callable[[Callable
                 return in_numpy(array, *with_example_sizes(settings))
 
             with writes_ignored():  # only the part that the view covers matters, and only once it is used
-                return x.viewed_as(function(x, *args, **kwargs), view if in_numpy else None)
+                result = function(x, *args, **kwargs)
+            return x.viewed_as(result, view if in_numpy else None)
 
         return viewing
 

@@ -25,6 +25,11 @@ def _power(base: Any, exponent: Any) -> Any:
     return where(exponent < 0, where(is_unit, result, UNDEFINED), where(exponent >= 2**EXPONENT_BITS, beyond, result))
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    """Numba's gives 0 for the least integer over -1, where NumPy's wraps around."""
+    return where(b == -1, -a, a // b) if isinstance(b, Scalar) or b == -1 else a // b
+
+
 def _fmod(a: Any, b: Any) -> Any:
     rest = a % b
     return where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
@@ -50,7 +55,7 @@ INTEGER_FORMS: dict[str, Callable[..., Any]] = {
     **{
         name: partial(call, name)
         for name in (
-            *("absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "clip", "floor_divide", "fmax", "fmin"),
+            *("absolute", "add", "bitwise_and", "bitwise_or", "bitwise_xor", "clip", "fmax", "fmin"),
             *("invert", "maximum", "minimum", "multiply", "negative", "positive", "relu", "remainder", "sign"),
             *("square", "subtract"),
         )
@@ -58,6 +63,7 @@ INTEGER_FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ceil", "floor", "trunc"), lambda a: a),
     **{name: partial(apply, name) for name in ("left_shift", "right_shift")},
     "bitwise_count": _bitwise_count,
+    "floor_divide": _floor_divide,
     "fmod": _fmod,
     "power": _power,
     "round": _round,

@@ -41,7 +41,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
 
 @_composite
 def _copysign(size: Any, sign: Any) -> Any:
-    return where((sign < 0) | (np.divide(1, sign) < 0), -abs(size), abs(size))  # the quotient finds -0
+    is_negative = (sign < 0) | (expression.apply("divide", 1, sign) < 0)  # the quotient finds -0
+    return where(is_negative, -abs(size), abs(size))
 
 
 @_composite

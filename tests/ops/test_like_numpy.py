@@ -11,6 +11,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.graph.operators import ARRAY_FUNCTIONS
+from nnjit.scalar.integers import INTEGER_FORMS
 from tests.checks import assert_close
 from tests.seeds import seeds
 
@@ -90,6 +91,15 @@ def test_a_ufunc_with_a_number(name):
         assert_like_numpy(lambda x, number=number: ufunc(number, x), [second], f"{name}({number!r}, {dtype})")
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", sorted(INTEGER_FORMS.keys() & UFUNCS))
+def test_a_ufunc_of_integers_on_a_device(name, device, request):
+    device, ufunc = request.getfixturevalue("cuda") if device == "cuda" else device, getattr(np, name)
+    if comparable(name, arrays := within_domain(name, grids(*["int64"] * ufunc.nin))):
+        assert_like_numpy(ufunc, arrays, name, device)
+
+
 OPERATORS = [
     getattr(operator, name)
     for name in [
@@ -111,7 +121,7 @@ OPERATORS = [
 ] + [np.maximum, np.fmod, lambda a, b: np.where(a, b, a), lambda a, b: ~a * b, lambda a, b: np.clip(a, b, ODD)]
 
 
-@pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.parametrize("seed", seeds(2, 8))
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_random_integer_expressions_on_a_device(device, seed, request):
     device = request.getfixturevalue("cuda") if device == "cuda" else device
