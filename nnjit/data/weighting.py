@@ -8,7 +8,6 @@ number of terms. A weight of 0 marks padding, which counts towards neither.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,19 +55,21 @@ class WeightTally:
     def __init__(self, network: Network, objective: Objective, tables: ClassWeights | None = None) -> None:
         self._network, self._objective = network, objective
         self._tables = tables or (None,) * len(objective.heads)
-        self._totals, self._counts = np.zeros((2, len(objective.heads)))
+        self._totals, self._counts = [0.0] * len(objective.heads), [0.0] * len(objective.heads)
 
-    def add(self, examples: Examples[Column], chosen: np.ndarray | None = None) -> np.ndarray:
+    def add(self, examples: Examples[Column], chosen: np.ndarray | None = None) -> list[float]:
         """Count these rows, or those that the mask `chosen` marks. Returns their own mean weight for each output."""
-        losses = (head.loss for head in self._objective.heads)
-        parts = map(partial(_tallied, chosen=chosen), losses, self._tables, examples.targets, examples.weights)
-        totals, counts = np.array(list(parts)).T
-        self._totals, self._counts = self._totals + totals, self._counts + counts
-        return _means(totals, counts)
+        own = []
+        for n, head in enumerate(self._objective.heads):
+            total, count = _tallied(head.loss, self._tables[n], examples.targets[n], examples.weights[n], chosen)
+            self._totals[n] += total
+            self._counts[n] += count
+            own.append(_mean(total, count))
+        return own
 
     @property
-    def means(self) -> np.ndarray:
-        return _means(self._totals, self._counts)
+    def means(self) -> list[float]:
+        return list(map(_mean, self._totals, self._counts))
 
     def require_weight(self, what: str) -> None:
         if not any(total and head.weight for total, head in zip(self._totals, self._objective.heads, strict=True)):
@@ -85,12 +86,12 @@ class WeightTally:
                 dtype = self._network.outputs[index].dtype
                 own = np.ones(examples.rows) if column is None else column.on_host(slice(None))
                 name = "class_weight" if column is None else column.name
-                weights[index] = Column(name, (own / mean).astype(dtype), Spec(own.shape[1:], dtype))
+                weights[index] = Column(name, (own / np.float64(mean)).astype(dtype), Spec(own.shape[1:], dtype))
         return examples._replace(weights=tuple(weights))
 
 
-def _means(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.where(totals > 0, totals, 1) / np.where(totals > 0, counts, 1)
+def _mean(total: float, count: float) -> float:
+    return float(total / count) if total else 1.0
 
 
 def _tallied(

@@ -162,13 +162,15 @@ class Objective:
             total += head.weight * statistics[head.loss_key].item()
         return total
 
-    def rescaled(self, statistics: Statistics, used: np.ndarray, own: np.ndarray) -> Statistics:
+    def rescaled(self, statistics: Statistics, used: Sequence[float], own: Sequence[float]) -> Statistics:
         """A batch's statistics as weighted means, where its weights of mean `own` were divided by `used`."""
         statistics = dict(statistics)
         for head, divisor, mean in zip(self.heads, used, own, strict=True):
             if (divisor, mean) != (1, 1):
-                statistics[head.loss_key] = statistics[head.loss_key] * (divisor / mean)
-                statistics[head.prefix + "loss", 1] = statistics.get((head.prefix + "loss", 1), np.ones(1)) * mean
+                statistics[head.loss_key] = statistics[head.loss_key] * np.float64(divisor / mean)
+                statistics[head.prefix + "loss", 1] = statistics.get(
+                    (head.prefix + "loss", 1), np.ones(1)
+                ) * np.float64(mean)
         return statistics
 
     def batch_losses(self, statistics: Statistics) -> np.ndarray:

@@ -71,7 +71,7 @@ class Batches:
     def _epoch(self) -> Iterable[Any]:
         return self.given if isinstance(self.given, Iterable) else self.given()
 
-    def _tallied(self, batches: Iterable[Any], tally: WeightTally) -> Iterator[tuple[Examples[Column], np.ndarray]]:
+    def _tallied(self, batches: Iterable[Any], tally: WeightTally) -> Iterator[tuple[Examples[Column], list[float]]]:
         """Each batch, checked and added to `tally`, and its own mean weights."""
         number = -1
         for number, batch in enumerate(batches):
