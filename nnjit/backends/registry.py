@@ -112,8 +112,8 @@ def kernel(
     return register
 
 
-def import_kernel_modules(package: str, path: Iterable[str]) -> None:
-    """Import every module of a package, in alphabetical order so that each chain is the same everywhere."""
+def import_modules(package: str, path: Iterable[str]) -> None:
+    """Import every module of a package, in alphabetical order so that what they register has one order everywhere."""
     for name in sorted(module.name for module in pkgutil.iter_modules(path)):
         importlib.import_module(f"{package}.{name}")
 

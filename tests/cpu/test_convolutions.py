@@ -13,7 +13,7 @@ from nnjit.graph import Node, Spec, placeholder
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
 from nnjit.ops.window import Window
 from nnjit.testing import Case, cases
-from nnjit.testing.table import drawn_window
+from nnjit.testing.table.images import drawn_window
 from tests.checks import check_op
 
 PASSES = [Conv2d, Conv2dInputGradient, Conv2dWeightGradient]

@@ -39,7 +39,7 @@ def takes_some_case(entry, dtype):
 
 @every_kernel()
 def test_some_case_reaches_the_kernel(cuda, entry):
-    assert any(takes_some_case(entry, dtype) for dtype in DTYPES), "widen the op's row in nnjit/testing/table.py"
+    assert any(takes_some_case(entry, dtype) for dtype in DTYPES), "widen the op's row in nnjit/testing/table/"
 
 
 def test_a_kernel_that_no_case_reaches_is_noticed(cuda):
