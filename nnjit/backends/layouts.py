@@ -12,6 +12,7 @@ from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.reduce import Broadcast, Reduce
 from nnjit.ops.softmax import Softmax
+from nnjit.ops.sorting import TopK
 
 Layouts: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 LayoutRule: TypeAlias = Callable[[Any, Sequence[Spec], Sequence[Layout]], Layouts]
@@ -88,9 +89,9 @@ def reducing(op: Reduce, specs: Sequence[Spec], given: Sequence[Layout]) -> Layo
     return [order], [tuple(sorted(kept).index(axis) for axis in kept)]
 
 
-def axis_last(op: Softmax, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:
+def axis_last(op: Softmax | TopK, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:
     order = (*(axis for axis in given[0] if axis != op.axis), op.axis)
-    return [order], [order]
+    return [order], [order] * len(row_major(op, specs, given)[1])
 
 
 def channels_last(op: Op, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:

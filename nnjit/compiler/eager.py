@@ -39,7 +39,8 @@ def vjp(
     """
     engine = new_engine(device, checked_settings(threads, precision))
     arrays = [as_array(arg, f"argument {position}").copy() for position, arg in enumerate(args)]
-    graph, is_single = _trace(fn, arrays)
+    graph, returned = _trace(fn, arrays)
+    is_single = isinstance(returned, Value)
     # The pullback runs the forward pass again, apart from what is impure: it is given those outputs.
     impure = [value for node in graph.effects for value in node.outputs]
     results = engine.plan(Graph(graph.inputs, [*graph.outputs, *impure], graph.effects))(*arrays)
@@ -62,8 +63,8 @@ def vjp(
     return outputs[0] if is_single else tuple(outputs), pullback
 
 
-def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[Graph, bool]:
-    """The function's graph, and whether it returned a bare value."""
+def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[Graph, Any]:
+    """The function's graph, and what it returned: a value, or a sequence of them."""
     with tracing() as trace:
         trace.follows_writes = True
         trace.new_key = lambda shape: key_of(constant(secrets.randbits(63)))
@@ -76,11 +77,11 @@ def _trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> tuple[
                 raise TraceError(f"The function must compute its result from its arguments, but gave a {kind}.")
             output.require_in_reach()
             output.require_unchanged()
-    return Graph(inputs, outputs, trace.effects), outputs is not returned
+    return Graph(inputs, outputs, trace.effects), returned
 
 
 def _run(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
-    graph, is_single = _trace(function, arrays)
+    graph, returned = _trace(function, arrays)
     key = _key(graph)
 
     def prepare() -> Any:
@@ -90,7 +91,7 @@ def _run(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
     outputs = plan(*arrays)
     if key is not None:
         _plans.put_back(key, plan)
-    return outputs[0] if is_single else tuple(outputs)
+    return outputs[0] if isinstance(returned, Value) else getattr(returned, "_make", tuple)(outputs)
 
 
 def _key(graph: Graph) -> Hashable | None:

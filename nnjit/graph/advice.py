@@ -8,9 +8,10 @@ IN_PLACE_OF = {
     **dict.fromkeys(("expand", "expand_as"), "nj.ops.broadcast_to(x, shape)"),
     **dict.fromkeys(("contiguous", "cpu", "cuda", "numpy"), "x"),
     **dict.fromkeys(("to", "type", "type_as"), "x.astype(dtype)"),
-    **dict.fromkeys(("chunk", "split"), "x[:, :n], x[:, n:]"),
+    **dict.fromkeys(("chunk", "split"), "nj.ops.split(x, number_of_parts, axis)"),
+    **{name: f"nj.ops.{name}(x, axis)" for name in ("flip", "logsumexp", "sort")},
     **{name: f"nj.ops.{name}(x)" for name in ("abs", "exp", "log", "log_softmax", "relu", "sigmoid", "softmax")},
-    **{name: f"nj.ops.{name}(x)" for name in ("flatten", "sqrt", "tanh")},
+    **{name: f"nj.ops.{name}(x)" for name in ("flatten", "sqrt", "tanh", "tril", "triu")},
     "bool": "x.astype(bool)",
     "clamp": "x.clip(low, high)",
     "clone": "x.copy()",
@@ -26,10 +27,23 @@ IN_PLACE_OF = {
     "numel": "x.size",
     "permute": "x.transpose(...)",
     "pow": "x ** y",
+    "repeat_interleave": "x.repeat(repeats, axis)",
+    "roll": "nj.ops.roll(x, shift, axis)",
     "t": "x.T",
+    "tile": "nj.ops.tile(x, reps)",
+    "topk": "nj.ops.topk(x, k, axis)",
     "unsqueeze": "nj.ops.expand_dims(x, axis)",
 }
-KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "dtype": "x.astype(dtype)", "unbiased": "ddof"}
+KEYWORDS = {
+    **dict.fromkeys(("dim", "dims"), "axis"),
+    "descending": "nj.ops.topk(x, x.shape[axis], axis)",
+    "diagonal": "k",
+    "dtype": "x.astype(dtype)",
+    "keepdim": "keepdims",
+    "shifts": "shift",
+    "unbiased": "ddof",
+    "value": "constant_values",
+}
 
 
 class MissingAttribute(TraceError, AttributeError):

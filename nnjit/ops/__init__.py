@@ -75,22 +75,28 @@ from nnjit.ops.arithmetic import (
 )
 from nnjit.ops.conv import conv1d, conv2d
 from nnjit.ops.creation import arange, astype, broadcast_to, ones_like, zeros_like
+from nnjit.ops.cumulative import cumsum
 from nnjit.ops.dense import linear
+from nnjit.ops.einsum import einsum
 from nnjit.ops.index import embedding, take
 from nnjit.ops.layer_norm import layer_norm
 from nnjit.ops.loss import binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from nnjit.ops.matrix_product import matmul
 from nnjit.ops.norm import batch_norm
+from nnjit.ops.one_hot import one_hot
 from nnjit.ops.pool import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from nnjit.ops.rearranging import flip, pad, repeat, roll, split, tile
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.sampling import dropout, random_integers, random_normal, random_uniform
 from nnjit.ops.shape import expand_dims, flatten, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack
 from nnjit.ops.softmax import log_softmax, softmax
+from nnjit.ops.sorting import argsort, sort, topk
 from nnjit.ops.sparse import sparse_linear
-from nnjit.ops.statistics import all, any, std, var
+from nnjit.ops.statistics import all, any, logsumexp, std, var
 from nnjit.ops.stop_gradient import stop_gradient
 from nnjit.ops.subscript import take_along_axis
+from nnjit.ops.triangles import tril, triu
 
 __all__ = [
     "abs",
@@ -108,6 +114,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "astype",
     "avg_pool1d",
     "avg_pool2d",
@@ -129,8 +136,10 @@ __all__ = [
     "cos",
     "cosh",
     "cross_entropy",
+    "cumsum",
     "divide",
     "dropout",
+    "einsum",
     "elu",
     "embedding",
     "equal",
@@ -141,6 +150,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "flatten",
+    "flip",
     "floor",
     "floor_divide",
     "gelu",
@@ -168,6 +178,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "max",
     "max_pool1d",
@@ -181,7 +192,9 @@ __all__ = [
     "multiply",
     "negative",
     "not_equal",
+    "one_hot",
     "ones_like",
+    "pad",
     "power",
     "random_integers",
     "random_normal",
@@ -189,8 +202,10 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
     "right_shift",
+    "roll",
     "round",
     "sigmoid",
     "sign",
@@ -198,7 +213,9 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "sort",
     "sparse_linear",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -213,7 +230,11 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tile",
+    "topk",
     "transpose",
+    "tril",
+    "triu",
     "trunc",
     "var",
     "where",

@@ -3,6 +3,8 @@
 import numbers
 from collections.abc import Sequence
 
+import numpy as np
+
 from nnjit.errors import ShapeError
 from nnjit.graph import Spec
 from nnjit.graph.conditions import same_shape
@@ -14,6 +16,11 @@ def require_floats(*specs: Spec) -> None:
     dtypes = [spec.dtype for spec in specs]
     if dtypes[0].kind != "f" or len(set(dtypes)) > 1:
         raise ShapeError(f"expected all float32 or all float64, but got {', '.join(map(str, dtypes))}")
+
+
+def require_numbers(spec: Spec) -> None:
+    if spec.dtype not in (np.int64, np.float32, np.float64):
+        raise ShapeError(f"expected int64, float32 or float64, but got {spec.dtype}")
 
 
 def require_shape(name: str, spec: Spec, expected: tuple[int, ...]) -> None:

@@ -1,6 +1,7 @@
 """Arrays of a given shape or dtype. A shape may hold symbolic sizes."""
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Size, Value, constant
+from nnjit.graph import Size, Spec, Value, constant
 from nnjit.graph.conditions import agree
 from nnjit.graph.node import Alias
 from nnjit.graph.places import writes_ignored
@@ -34,9 +35,21 @@ def checked_dtype(dtype: DTypeLike, allowed: Sequence[np.dtype] = DTYPES) -> np.
     raise DataError(f"`dtype` must be one of {', '.join(map(str, allowed))}, but got {dtype!r}.")
 
 
-def checked_shape(shape: Any) -> Shape:
-    lengths = shape if np.iterable(shape) else [shape]
-    return tuple(n if isinstance(n, Size) else whole_length("shape", n, least=0) for n in lengths)
+def checked_length(name: str, length: Any) -> Length:
+    return length if isinstance(length, Size) else whole_length(name, length, least=0)
+
+
+def checked_shape(shape: Any, name: str = "shape") -> Shape:
+    return tuple(checked_length(name, length) for length in (shape if np.iterable(shape) else [shape]))
+
+
+def checked_offset(name: str, offset: Any) -> Length | Value:
+    """One integer of either sign, which may be traced or symbolic."""
+    if isinstance(offset, Size) or (isinstance(offset, Value) and offset.spec == Spec((), np.int64)):
+        return offset
+    if isinstance(offset, bool) or not isinstance(offset, numbers.Integral):
+        raise ShapeError(f"`{name}` must be one integer, but got {offset!r}.")
+    return int(offset)
 
 
 def promoted(*values: Value) -> list[Value]:

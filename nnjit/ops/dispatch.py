@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nnjit.errors import DataError
+from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.advice import bad_arguments
 from nnjit.graph.places import require_unwritten, with_example_sizes, writes_ignored
@@ -70,7 +70,7 @@ def _is_in_net() -> bool:
     return (trace := TRACE.get()) is not None and trace.is_template
 
 
-def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
+def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Let a function of values take arrays too, for its parameters named in `operands`.
 
     With `numbers`, Python's numbers and symbolic sizes pass through, to take the dtype of the other operands.
@@ -115,6 +115,16 @@ def array_function(*operands: str, numbers: bool = False) -> Callable[[Callable[
         return dispatch
 
     return decorate
+
+
+def apply_to_all(name: str, function: Callable[..., Value], arrays: Iterable[Any]) -> Any:
+    """Apply a function of any number of values to arrays or values: in the graph if any is traced, and else at once."""
+    given = [x if isinstance(x, Value) else as_array(x, f"arrays[{n}]") for n, x in enumerate(arrays)]
+    if not given:
+        raise ShapeError(f"{name} needs at least one array.")
+    if any(isinstance(x, Value) for x in given):
+        return function(*(x if isinstance(x, Value) else constant_beside(x, given) for x in given))
+    return Eager.run(function, *given)
 
 
 def gives_view(in_numpy: Callable[..., np.ndarray] | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

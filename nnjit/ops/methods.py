@@ -6,13 +6,18 @@ from typing import Any
 from nnjit.graph import Value
 from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS
 from nnjit.ops.creation import astype, broadcast_to, ones_like, zeros_like
+from nnjit.ops.cumulative import cumsum
+from nnjit.ops.einsum import einsum
 from nnjit.ops.index import take
 from nnjit.ops.matrix_product import matmul
+from nnjit.ops.rearranging import flip, pad, repeat, roll, split, tile
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.shape import expand_dims, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack
+from nnjit.ops.sorting import argsort, sort
 from nnjit.ops.statistics import all, any, std, var
 from nnjit.ops.subscript import getitem, take_along_axis
+from nnjit.ops.triangles import tril, triu
 
 
 def ravel(x: Value) -> Value:
@@ -29,10 +34,13 @@ def _spread(function: Callable[..., Value]) -> Callable[..., Value]:
     return method
 
 
-METHODS_TOO = all, any, argmax, argmin, astype, max, mean, min, ravel, squeeze, std, sum, swapaxes, take, var
-FUNCTIONS_ONLY = (
-    *(broadcast_to, concatenate, expand_dims, getitem, matmul, moveaxis, ones_like, reshape, stack),
-    *(take_along_axis, transpose, zeros_like),
+METHODS_TOO = (
+    *(all, any, argmax, argmin, argsort, astype, cumsum, max, mean, min, ravel, repeat, squeeze, std, sum, swapaxes),
+    *(take, var),
+)
+FUNCTIONS_ONLY = (  # NumPy's method `sort` works in place, which a traced value cannot
+    *(broadcast_to, concatenate, einsum, expand_dims, flip, getitem, matmul, moveaxis, ones_like, pad, reshape, roll),
+    *(sort, split, stack, take_along_axis, tile, transpose, tril, triu, zeros_like),
 )
 
 ARRAY_FUNCTIONS.update({function.__name__: function for function in (*METHODS_TOO, *FUNCTIONS_ONLY)})

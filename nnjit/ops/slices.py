@@ -1,7 +1,7 @@
 """Cutting arrays along an axis, and joining them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from nnjit.graph.conditions import at_least, same_shape
 from nnjit.graph.size import Length, Sizes, bound
 from nnjit.ops.checks import normal_axis, require_axes, require_floats
 from nnjit.ops.creation import promoted
-from nnjit.ops.dispatch import Eager, as_array, constant_beside
+from nnjit.ops.dispatch import apply_to_all
 from nnjit.ops.shape import expand_dims
 
 
@@ -117,19 +117,9 @@ class Concatenate(Op, saved_as="op.concatenate"):
         return self.axis != 0
 
 
-def _joined(name: str, join: Callable[..., Value], arrays: Sequence[Any]) -> Any:
-    """Apply `join` to a list of arrays or values: in the graph if any is traced, and else at once."""
-    given = [x if isinstance(x, Value) else as_array(x, f"arrays[{n}]") for n, x in enumerate(arrays)]
-    if not given:
-        raise ShapeError(f"{name} needs at least one array.")
-    if any(isinstance(x, Value) for x in given):
-        return join(*(x if isinstance(x, Value) else constant_beside(x, given) for x in given))
-    return Eager.run(join, *given)
-
-
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays end to end along an axis that they have."""
-    return _joined("concatenate", lambda *xs: Concatenate(normal_axis(axis, xs[0].ndim))(*promoted(*xs)), arrays)
+    return apply_to_all("concatenate", lambda *xs: Concatenate(normal_axis(axis, xs[0].ndim))(*promoted(*xs)), arrays)
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
@@ -140,4 +130,4 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
             raise ShapeError(f"stack expected arrays of one shape, but got {[value.shape for value in values]}.")
         return concatenate([expand_dims(value, axis) for value in values], axis)
 
-    return _joined("stack", join, arrays)
+    return apply_to_all("stack", join, arrays)

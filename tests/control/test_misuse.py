@@ -35,7 +35,7 @@ MISTAKES = [
     (lambda x: np.add(x, 1, out=np.zeros(3)), nj.TraceError, "This use of numpy.add"),
     (lambda x: np.asarray(x), nj.TraceError, "nj.lift"),
     (lambda x: X[x.argmax()], nj.TraceError, "nj.ops"),
-    (lambda x: np.sort(x), nj.TraceError, "nj.lift"),
+    (lambda x: np.median(x), nj.TraceError, "nj.lift"),
     (lambda x: np.add.accumulate(x), nj.TraceError, "nj.lift"),
     (lambda x: operator.setitem(x, 0, 1), nj.TraceError, "nj.ops.where"),
     (predicting, nj.TraceError, "to a model.*nj.lift"),

@@ -26,6 +26,7 @@ from tests.compiler.graphs import programs
 from tests.control.programs import PYTHON, Program, matrices
 from tests.control.test_random_programs import TOLERANCE
 from tests.integrations.onnx_files import Exported, assert_all_close, traced
+from tests.ops import test_numpy_functions as functions
 from tests.ops.test_array_functions import PROGRAMS, X, traced_for_any_batch
 
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -76,6 +77,20 @@ def test_an_array_function_at_any_batch_size(name):
         [actual], expected = exported(x), np.asarray(PROGRAMS[name](x))
         assert actual.dtype == expected.dtype
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", functions.PROGRAMS)
+def test_an_array_function_at_any_length(name):
+    exported = Exported.of_graph(functions.traced_for_any_size(functions.PROGRAMS[name]))
+    for x in functions.SIZES:
+        assert_close(exported(x)[0], functions.PROGRAMS[name](x))
+
+
+@both_floats
+def test_sorting_puts_nan_above_infinity_and_keeps_ties_in_order(dtype):
+    x = np.random.default_rng(0).choice(functions.ODD_FLOATS, (3, 40)).astype(dtype)
+    graph = traced(lambda x: [np.sort(x), x.argsort(), *nj.ops.topk(x, 15), *nj.ops.topk(x, 0)], x)
+    assert_all_close(Exported.of_graph(graph)(x), interpret(graph, [x], {}))
 
 
 @settings(max_examples=100)

@@ -88,7 +88,7 @@ MISTAKES = [
     (lambda: SEQUENCES.var((1, -2)), ShapeError, "names an axis twice"),
     (lambda: ops.max(ones(2, 0), 1), ShapeError, "nothing to reduce in shape (2, 0)"),
     (lambda: ROWS_OF_3.astype("int32"), DataError, "one of bool, int64, float32, float64, but got 'int32'"),
-    (lambda: np.sort(ROWS_OF_3), TraceError, "numpy.sort cannot be traced"),
+    (lambda: np.median(ROWS_OF_3), TraceError, "numpy.median cannot be traced"),
 ]
 
 
@@ -100,6 +100,7 @@ def test_message(mistake, error, message):
 
 MODULES = {module.__name__ for module in (conv, dense, index, norm, pool, matrix_product, random, reduce, slices)}
 MODULES |= {"nnjit.ops.layer_norm", "nnjit.ops.softmax"}  # their functions hide them in `nnjit.ops`
+MODULES |= {"nnjit.ops.cumulative", "nnjit.ops.sorting"}
 
 
 @pytest.mark.parametrize("op_type", [op for op in ROWS if op.__module__ in MODULES], ids=lambda op: op.__name__)

@@ -34,6 +34,7 @@ MEANT_IN_FLOAT64 = {
     *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
     *("finish_spread", "finish_gradients", "divide_by_std"),
 }
+MEANT_IN_FLOAT64 |= {"running_sums"}
 
 
 def test_every_kernel_and_helper_sets_its_own_flags_and_keeps_nan():

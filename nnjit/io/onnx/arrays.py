@@ -8,6 +8,8 @@ from nnjit.graph.sources import Arange, SizeOf
 from nnjit.io.onnx.builder import Builder, Tensor, where
 from nnjit.io.onnx.rules import rule
 from nnjit.ops import index, random, reduce, shape, slices
+from nnjit.ops.cumulative import Cumsum
+from nnjit.ops.sorting import TopK
 from nnjit.ops.stop_gradient import StopGradient
 
 REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
@@ -53,6 +55,25 @@ def _(builder: Builder, op: reduce.Reduce, x: Tensor) -> Tensor:
     if op.kind == "mean" and op.axes == tuple(range(2, len(x.shape))) and x.dtype == np.float32:
         return builder.add("Flatten", builder.add("GlobalAveragePool", x), axis=1)
     return builder.add(REDUCTIONS[op.kind], x, op.axes, keepdims=0)
+
+
+@rule(Cumsum)
+def _(builder: Builder, op: Cumsum, x: Tensor) -> Tensor:
+    return builder.add("CumSum", x, builder.constant(op.axis, np.int64), reverse=int(op.reverse))
+
+
+@rule(TopK)
+def _(builder: Builder, op: TopK, x: Tensor) -> list[Tensor]:
+    """ONNX gives NaN no place in the order. So in the keys it is infinity, and infinity is the largest float64."""
+    if op.k == 0:  # which TopK refuses
+        nothing = builder.add("Slice", x, [0], [0], [op.axis])
+        return [nothing, nothing.astype(np.int64)]
+    keys = x
+    if x.dtype.kind == "f":
+        keys = where(x == x, builder.add("Min", x.astype(np.float64), np.finfo(np.float64).max), np.inf)
+    inputs, dtypes = [keys, builder.lengths((op.k,))], [keys.dtype, np.dtype(np.int64)]
+    _, indices = builder.add_step("TopK", inputs, dtypes, axis=op.axis, largest=int(op.largest))
+    return [builder.add("GatherElements", x, indices, axis=op.axis), indices]
 
 
 @rule(slices.Slice)

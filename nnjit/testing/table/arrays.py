@@ -1,4 +1,4 @@
-"""Cases for element-wise ops, reductions, slices and the feed."""
+"""Cases for element-wise ops, reductions, sorting, slices and the feed."""
 
 import math
 from typing import Any
@@ -13,7 +13,9 @@ from nnjit.ops import (
     reduce,
     slices,
 )
+from nnjit.ops.cumulative import Cumsum
 from nnjit.ops.softmax import Softmax
+from nnjit.ops.sorting import TopK
 from nnjit.scalar import Formula
 from nnjit.testing.maker import Case, Maker
 from nnjit.testing.table.rows import for_sums_of, row
@@ -77,6 +79,26 @@ def _cuttable(make: Maker) -> tuple[Any, ...]:
     """A shape, and one of its axes."""
     shape = make.choice(make.shape(9, least_axes=1), (make.size(300), make.size(200)))
     return shape, make.size(len(shape)) - 1
+
+
+def _lines(make: Maker) -> tuple[Any, ...]:
+    """An array of floats or integers, and an axis that may be long."""
+    shape, axis = make.choice(_cuttable(make), ((make.size(3), make.size(3000)), 1))
+    x = make.floats(*shape)
+    return make.choice(x, x, 2**50 * make.choice(0, -1) + (100 * x).astype(np.int64)), axis
+
+
+@row(Cumsum)
+def _(make: Maker) -> Case:
+    x, axis = _lines(make)
+    return Case(Cumsum(axis, make.choice(False, True)), [for_sums_of(x.shape[axis], x) if x.dtype.kind == "f" else x])
+
+
+@row(TopK)
+def _(make: Maker) -> Case:
+    x, axis = _lines(make)
+    k = make.choice(x.shape[axis], make.size(x.shape[axis]), make.size(min(x.shape[axis], 8)))
+    return Case(TopK(axis, k, largest=make.choice(False, True)), [make.choice(x, np.round(x))])
 
 
 def _slice(make: Maker) -> tuple[Any, ...]:
