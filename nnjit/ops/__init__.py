@@ -74,6 +74,7 @@ from nnjit.ops.arithmetic import (
     where,
 )
 from nnjit.ops.conv import conv1d, conv2d
+from nnjit.ops.conv_transpose import conv_transpose1d, conv_transpose2d
 from nnjit.ops.creation import arange, astype, broadcast_to, ones_like, zeros_like
 from nnjit.ops.cumulative import cumsum
 from nnjit.ops.dense import linear
@@ -132,6 +133,8 @@ __all__ = [
     "concatenate",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "copysign",
     "cos",
     "cosh",

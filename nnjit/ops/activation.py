@@ -35,6 +35,11 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     return elementwise(_leaky_relu, x, real_number("negative_slope", negative_slope))
 
 
+def prelu(x: Value, slopes: Value) -> Value:
+    """`leaky_relu` with slopes that are traced, and broadcast against `x`."""
+    return elementwise(_leaky_relu, x, slopes, name="prelu")
+
+
 def _leaky_relu(x: Scalar, slope: float) -> Scalar:
     return where(x > 0, x, slope * x)
 

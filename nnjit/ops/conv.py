@@ -70,27 +70,30 @@ class Conv2d(Convolution, saved_as="op.conv2d"):
 
 
 @dataclass(frozen=True)
-class Conv2dInputGradient(Convolution):
-    """(cotangent, weight) -> the gradient of x"""
+class Conv2dInputGradient(Convolution, saved_as="op.conv_transpose2d"):
+    """(cotangent, weight[, bias]) -> the gradient of x. It is also the transposed convolution, which has the bias."""
 
-    def infer(self, cotangent: Spec, weight: Spec) -> Spec:
+    def infer(self, cotangent: Spec, weight: Spec, *bias: Spec) -> Spec:
+        require_floats(cotangent, weight, *bias)
         if cotangent.ndim != 4 or weight.ndim != 4:
             raise ShapeError(f"expected a gradient and a weight of 4 axes, but got {cotangent} and {weight}")
         x = cotangent.with_shape((cotangent.shape[0], weight.shape[1] * self.groups, *self.window.image))
         require_gradient(cotangent, Conv2d(self.window, self.groups).infer(x, weight))
+        if bias:
+            require_shape("a bias", bias[0], x.shape[1:2])
         return x
 
-    def reference(self, cotangent: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    def reference(self, cotangent: np.ndarray, weight: np.ndarray, bias: np.ndarray | float = 0) -> np.ndarray:
         padded = np.zeros((len(cotangent), weight.shape[1] * self.groups, *self.window.padded))
         gradient, cotangent, filters = (self._grouped(padded, 1), self._grouped(cotangent, 1), self._grouped(weight, 0))
         for tap, cells in self.window.taps():
             gradient[..., *cells] += np.einsum("ngfhw,gfc->ngchw", cotangent, filters[..., *tap])
-        return padded[..., *self.window.interior]
+        return padded[..., *self.window.interior] + np.reshape(bias, (-1, 1, 1))
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
-        dy, weight = node.inputs
-        settings = self.window, self.groups
-        return [Conv2d(*settings)(cotangent, weight), Conv2dWeightGradient(*settings)(dy, cotangent)]
+        dy, weight, *bias = node.inputs
+        settings, bias_gradient = (self.window, self.groups), [reduce.sum(cotangent, (0, 2, 3)) for _ in bias]
+        return [Conv2d(*settings)(cotangent, weight), Conv2dWeightGradient(*settings)(dy, cotangent), *bias_gradient]
 
     def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
         return not any(batched[1:])

@@ -1,26 +1,30 @@
 """Pooling by the maximum and by the mean, and their gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value, constant
 from nnjit.graph.conditions import at_least
+from nnjit.graph.size import least
 from nnjit.ops import reduce
 from nnjit.ops.arithmetic import where
 from nnjit.ops.checks import require_floats, require_gradient
+from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.index import Take
 from nnjit.ops.shape import reshape
 from nnjit.ops.window import PairLike, Window, along_row, as_images, as_sequences, image_size
+from nnjit.support.options import flag
 
 
 @dataclass(frozen=True)
 class Pooling(Op):
-    """The base of the pools and their backward ops. Every window covers some of the image, and none is dilated."""
+    """The base of the pools and their backward ops. Every window has a tap on the image."""
 
     window: Window
 
@@ -28,11 +32,15 @@ class Pooling(Op):
         window = self.window
         require_floats(x)
         window.check(x)
-        if window.dilation != (1, 1):
-            raise ShapeError(f"a pooling window cannot be dilated, but got {window.dilation}")
-        for borders in window.after, window.before:
-            if not all(at_least(size, 2 * border) for border, size in zip(borders, window.size, strict=True)):
-                raise ShapeError(f"padding {borders} is more than half of the window {window.size}")
+        if window.dilation != (1, 1) and not isinstance(self, MaxPool2d | MaxPool2dGradient):
+            raise ShapeError(f"the window of a mean cannot be dilated, but got {window.dilation}")
+        for axis, (span, gap) in enumerate(zip(window.span, window.dilation, strict=True)):
+            if not at_least(span, 2 * window.before[axis]):
+                raise ShapeError(f"padding {window.before} is more than half of the window {window.span}")
+            if not at_least(span - 1, window.after[axis]):
+                raise ShapeError(f"padding {window.after} could hold the whole window {window.span}")
+            if window.before[axis] != 0 and span > 1 and not at_least(window.image[axis], gap):
+                raise ShapeError(f"with padding, a dilation of {gap} could step over all of the input {x.shape}")
         return x.with_shape((*x.shape[:2], *window.output))
 
     def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
@@ -130,38 +138,82 @@ class AvgPool2dGradient(Pooling):
         return [AvgPool2d(self.window)(cotangent)]
 
 
-def _pool2d(op: type[Pooling], x: Value, size: PairLike, stride: PairLike | None, padding: PairLike | str) -> Value:
-    return op(Window.over(image_size(x.spec), size, size if stride is None else stride, padding, 1))(x)
+def _window(
+    x: Value, size: PairLike, stride: PairLike | None, padding: PairLike | str, dilation: PairLike, ceil_mode: bool
+) -> Window:
+    window = Window.over(image_size(x.spec), size, size if stride is None else stride, padding, dilation)
+    return window.rounded_up() if flag("ceil_mode", ceil_mode) and padding != "same" else window
 
 
-def _pool1d(op: type[Pooling], x: Value, size: int, stride: int | None, padding: int | str) -> Value:
-    steps = None if stride is None else along_row("stride", stride)
-    return as_sequences(_pool2d(op, as_images(x), along_row("kernel_size", size), steps, along_row("padding", padding)))
+def _along_rows(pool: Callable[..., Value], x: Value, ceil_mode: bool, **settings: Any) -> Value:
+    settings = {name: along_row(name, value) for name, value in settings.items() if (name, value) != ("stride", None)}
+    return as_sequences(pool(as_images(x), ceil_mode=ceil_mode, **settings))
+
+
+def _without_overhang(means: Value, window: Window) -> Value:
+    """Correct the means of windows that reach past the padding: the cells out there do not count, even as zeros."""
+    for axis, (taps, step) in enumerate(zip(window.size, window.stride, strict=True)):
+        length, count = window.image[axis] + 2 * window.before[axis], window.output[axis]
+        if least(length - (count - 1) * step - taps) < 0:
+            covered = np.minimum(length_value(length) - positions(count) * step, taps).astype(means.dtype)
+            means = means * reshape(taps / covered, (count, 1) if axis == 0 else (count,))
+    return means
 
 
 @array_function("x")
 def max_pool2d(
-    x: Value, kernel_size: PairLike, *, stride: PairLike | None = None, padding: PairLike | str = 0
+    x: Value,
+    kernel_size: PairLike,
+    *,
+    stride: PairLike | None = None,
+    padding: PairLike | str = 0,
+    dilation: PairLike = 1,
+    ceil_mode: bool = False,
 ) -> Value:
-    """The maximum of each window of images (batch, channels, height, width). The stride defaults to its size."""
-    return _pool2d(MaxPool2d, x, kernel_size, stride, padding)
+    """The maximum of each window of images (batch, channels, height, width). The stride defaults to its size.
+
+    With `ceil_mode` the output's size is rounded up, so the last window may overhang the image and its padding.
+    """
+    return MaxPool2d(_window(x, kernel_size, stride, padding, dilation, ceil_mode))(x)
 
 
 @array_function("x")
 def avg_pool2d(
-    x: Value, kernel_size: PairLike, *, stride: PairLike | None = None, padding: PairLike | str = 0
+    x: Value,
+    kernel_size: PairLike,
+    *,
+    stride: PairLike | None = None,
+    padding: PairLike | str = 0,
+    ceil_mode: bool = False,
 ) -> Value:
-    """The mean of each window of images, in which padding counts as zeros. The stride defaults to its size."""
-    return _pool2d(AvgPool2d, x, kernel_size, stride, padding)
+    """The mean of each window of images, in which padding counts as zeros. The stride defaults to its size.
+
+    With `ceil_mode` the output's size is rounded up. The part of a window that overhangs the padding does not count.
+    """
+    window = _window(x, kernel_size, stride, padding, 1, ceil_mode)
+    means = AvgPool2d(window)(x)
+    return _without_overhang(means, window) if ceil_mode and padding != "same" else means
 
 
 @array_function("x")
-def max_pool1d(x: Value, kernel_size: int, *, stride: int | None = None, padding: int | str = 0) -> Value:
+def max_pool1d(
+    x: Value,
+    kernel_size: int,
+    *,
+    stride: int | None = None,
+    padding: int | str = 0,
+    dilation: int = 1,
+    ceil_mode: bool = False,
+) -> Value:
     """`max_pool2d` for sequences (batch, channels, length)."""
-    return _pool1d(MaxPool2d, x, kernel_size, stride, padding)
+    return _along_rows(
+        max_pool2d, x, ceil_mode, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
+    )
 
 
 @array_function("x")
-def avg_pool1d(x: Value, kernel_size: int, *, stride: int | None = None, padding: int | str = 0) -> Value:
+def avg_pool1d(
+    x: Value, kernel_size: int, *, stride: int | None = None, padding: int | str = 0, ceil_mode: bool = False
+) -> Value:
     """`avg_pool2d` for sequences (batch, channels, length)."""
-    return _pool1d(AvgPool2d, x, kernel_size, stride, padding)
+    return _along_rows(avg_pool2d, x, ceil_mode, kernel_size=kernel_size, stride=stride, padding=padding)

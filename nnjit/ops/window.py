@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,7 +60,7 @@ def along_row(name: str, value: Any) -> Any:
     """A setting for sequences, as the same setting for images of one row."""
     if name == "padding" and isinstance(value, str):
         return value
-    least = 0 if name == "padding" else 1
+    least = 0 if name.endswith("padding") else 1
     return least, whole_length(name, value[0] if isinstance(value, tuple | list) and len(value) == 1 else value, least)
 
 
@@ -93,6 +93,14 @@ class Window:
         )
         before = rows // 2, columns // 2
         return cls(image, size, stride, dilation, before, (rows - before[0], columns - before[1]))
+
+    def rounded_up(self) -> Window:
+        """The window for `ceil_mode`: it also takes a last step that overhangs, if that starts within the image."""
+        bottom, right = (
+            max(border, min(border + step - 1, span - 1))
+            for border, step, span in zip(self.after, self.stride, self.span, strict=True)
+        )
+        return replace(self, after=(bottom, right))
 
     @property
     def padded(self) -> Extent:

@@ -51,6 +51,8 @@ def is_linear(node: Node, varying: Collection[int]) -> bool:
         return _is_linear_formula(op.formula, varying)
     if isinstance(op, reduce.Reduce):
         return op.kind in ("sum", "mean")
+    if isinstance(op, conv.Conv2dInputGradient) and len(node.inputs) > 2:  # it adds a bias
+        return False
     if isinstance(op, LINEAR_IN_ALL):
         return len(varying) == len(node.inputs)
     return len(varying) == 1 and (isinstance(op, LINEAR_IN_EACH) or (isinstance(op, LINEAR_IN_FIRST) and 0 in varying))

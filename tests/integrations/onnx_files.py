@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops import op_conv_transpose
 
 from nnjit.graph import Graph, Spec, placeholder
 from nnjit.io.onnx import file
@@ -15,6 +16,17 @@ from nnjit.io.onnx.rules import model_body, obstacles
 from tests.checks import assert_close
 
 BATCH_SIZES = 1, 2, 7
+
+
+class ConvTranspose(op_conv_transpose.ConvTranspose):
+    """ONNX's evaluator gives each group the wrong part of the weight and the bias, so it is asked for one at a time."""
+
+    op_domain = ""
+
+    def _run(self, *arrays, group, **attributes):
+        x, *weights = arrays
+        groups, run = zip(np.split(x, group, 1), *(np.split(w, group) for w in weights), strict=True), super()._run
+        return (np.concatenate([run(*parts, group=1, **attributes)[0] for parts in groups], 1),)
 
 
 class Exported:
@@ -49,7 +61,7 @@ class Exported:
         if FLOAT32_ONLY.isdisjoint(self.operators) or all(array.dtype != np.float64 for array in arrays):
             return self(*arrays)
         with np.errstate(all="ignore"):
-            return ReferenceEvaluator(self.proto).run(None, self._feed(arrays))
+            return ReferenceEvaluator(self.proto, new_ops=[ConvTranspose]).run(None, self._feed(arrays))
 
 
 def session(model):

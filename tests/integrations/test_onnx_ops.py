@@ -59,7 +59,11 @@ def test_every_primitive_has_a_form():
 )
 @given(data=st.data())
 def test_a_rule_matches_the_reference(op_type, dtype, data):
-    is_slow = dtype == np.float64 and op_type in (conv.Conv2d, pool.AvgPool2d)  # in ONNX's own evaluator
+    is_slow = dtype == np.float64 and op_type in (
+        conv.Conv2d,
+        conv.Conv2dInputGradient,
+        pool.AvgPool2d,
+    )  # in ONNX's own evaluator
     op, arrays = data.draw(cases(ROWS[op_type], dtype, few=is_slow))
     if getattr(op, "kind", None) == "sum":  # ONNX Runtime adds floats up one by one, and integers as float64
         arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order

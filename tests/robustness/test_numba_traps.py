@@ -32,7 +32,7 @@ DOUBLE = r"\bv?(cvt(ss|si)2sd|cvtps2pd|(add|sub|mul|div|max|min|sqrt|fn?m(add|su
 # Long totals, and what is worked out once for a row or a channel.
 MEANT_IN_FLOAT64 = {
     *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
-    *("finish_spread", "finish_gradients", "divide_by_std"),
+    *("finish_spread", "finish_gradients", "divide_by_std", "group_norm_forward", "group_norm_backward"),
 }
 MEANT_IN_FLOAT64 |= {"running_sums"}
 

@@ -16,7 +16,11 @@ from nnjit.nn.modes import Mode
 from nnjit.nn.network import Network
 from nnjit.support.streams import warn
 
-FLOAT32_ONLY = {"AveragePool", "Conv"}  # in ONNX Runtime, of the operators that float64 is written with
+FLOAT32_ONLY = {
+    "AveragePool",
+    "Conv",
+    "ConvTranspose",
+}  # in ONNX Runtime, of the operators that float64 is written with
 
 
 def export(path: str | os.PathLike[str], network: Network, weights: Mapping[str, np.ndarray]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnjit.graph import Constant, Graph, Input, Node, Op, Ref, Size, Value, scope
 from nnjit.io.onnx.builder import Body, Builder, Tensor
-from nnjit.ops import conv, dense, host, index, pool, slices, sparse
+from nnjit.ops import conv, dense, host, index, pool, resize, slices, sparse
 from nnjit.ops.control import Cond, Loop
 from nnjit.ops.grad import Grad
 from nnjit.transforms.decompose import decomposition, has_decomposition
@@ -29,13 +29,13 @@ REFUSALS: dict[type[Op], str] = {
     **dict.fromkeys(
         (
             Grad,
-            conv.Conv2dInputGradient,
             conv.Conv2dWeightGradient,
             dense.LinearInputGradient,
             dense.LinearWeightGradient,
             index.TakeGradient,
             pool.AvgPool2dGradient,
             pool.MaxPool2dGradient,
+            resize.ResizeGradient,
             slices.SliceGradient,
             sparse.SparseLinearValueGradient,
             sparse.SparseLinearWeightGradient,

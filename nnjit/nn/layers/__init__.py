@@ -7,6 +7,7 @@ from nnjit.nn.layers.activations import (
     Identity,
     LeakyReLU,
     LogSoftmax,
+    PReLU,
     ReLU,
     Sigmoid,
     Softmax,
@@ -15,14 +16,26 @@ from nnjit.nn.layers.activations import (
     Tanh,
 )
 from nnjit.nn.layers.dense import Bias, Embedding, Linear
-from nnjit.nn.layers.normalization import BatchNorm, Dropout, LayerNorm, Standardize
+from nnjit.nn.layers.normalization import BatchNorm, Dropout, GroupNorm, LayerNorm, RMSNorm, Standardize
 from nnjit.nn.layers.reshaping import Flatten, Reshape
+from nnjit.nn.layers.resizing import AdaptiveAvgPool2d, Upsample
 from nnjit.nn.layers.sparse import DiffLinear
-from nnjit.nn.layers.spatial import AvgPool1d, AvgPool2d, Conv1d, Conv2d, GlobalAvgPool, MaxPool1d, MaxPool2d
+from nnjit.nn.layers.spatial import (
+    AvgPool1d,
+    AvgPool2d,
+    Conv1d,
+    Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    GlobalAvgPool,
+    MaxPool1d,
+    MaxPool2d,
+)
 
 __all__ = [
     "ELU",
     "GELU",
+    "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
     "BatchNorm",
@@ -30,11 +43,14 @@ __all__ = [
     "ClippedReLU",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "DiffLinear",
     "Dropout",
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "GroupNorm",
     "Identity",
     "LayerNorm",
     "LeakyReLU",
@@ -42,6 +58,8 @@ __all__ = [
     "LogSoftmax",
     "MaxPool1d",
     "MaxPool2d",
+    "PReLU",
+    "RMSNorm",
     "ReLU",
     "Reshape",
     "Sigmoid",
@@ -50,4 +68,5 @@ __all__ = [
     "Standardize",
     "Swish",
     "Tanh",
+    "Upsample",
 ]

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY
 from nnjit import ops
 from nnjit.errors import ShapeError
 from nnjit.graph import Value
-from nnjit.nn.layers.base import Layer, layer
+from nnjit.nn.layers.base import Layer, layer, require_float_input
 from nnjit.ops import activation
 from nnjit.ops.checks import normal_axis
-from nnjit.support.options import positive, real_number
+from nnjit.support.options import positive, real_number, whole_length
 
 
 class Identity(Layer):
@@ -50,6 +50,26 @@ class LeakyReLU(Layer):
 
     def forward(self, x: Value) -> Value:
         return activation.leaky_relu(x, self.negative_slope)
+
+
+@layer
+class PReLU(Layer):
+    """x where it is positive, and weight * x elsewhere. It learns one slope, or one for each channel on axis 1."""
+
+    num_parameters: int = 1
+    _: KW_ONLY
+    init: float = 0.25
+
+    def _check_options(self) -> None:
+        whole_length("num_parameters", self.num_parameters), real_number("init", self.init)
+
+    def forward(self, x: Value) -> Value:
+        require_float_input(x)
+        count = int(self.num_parameters)
+        if count > 1 and x.shape[1:2] != (count,):
+            raise ShapeError(f"expected an input of shape (batch, {count}, ...) for {count} slopes, but got {x.shape}.")
+        slopes = self.parameter("weight", (count,), float(self.init))
+        return activation.prelu(x, slopes.reshape((count, *[1] * (x.ndim - 2))))
 
 
 @layer

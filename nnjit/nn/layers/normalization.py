@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,11 +11,12 @@ from nnjit import ops
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value, constant
 from nnjit.graph.trace import at_users_line, enclosing, iterations
-from nnjit.nn.layers.base import Layer, layer, require_rank
+from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.modes import Dropping, Normalizing
+from nnjit.ops import group_norm
 from nnjit.ops.dispatch import as_array
 from nnjit.ops.elementwise import elementwise
-from nnjit.support.options import fraction, positive
+from nnjit.support.options import fraction, positive, whole_length
 
 
 @layer
@@ -62,6 +64,58 @@ class LayerNorm(Layer):
         require_rank(x, 2, math.inf, "(batch, ..., features)")
         weight, bias = self.parameter("weight", x.shape[-1:], 1.0), self.parameter("bias", x.shape[-1:], 0.0)
         return ops.layer_norm(x, weight, bias, eps=self.eps)
+
+
+@layer
+class GroupNorm(Layer):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, with a weight and a bias for each channel on axis 1.
+
+    A sample's channels form `num_groups` groups. Each has its own mean and variance, over its channels and all pixels.
+    """
+
+    num_groups: int
+    _: KW_ONLY
+    eps: float = 1e-5
+
+    _width_in_pytorch = "num_channels"
+
+    @classmethod
+    def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """In PyTorch's layer the width comes second."""
+        if len(args) == 1:
+            return super()._advice((), {"num_groups": args[0], **kwargs})
+        return super()._advice((*args[1::-1], *args[2:]), kwargs)
+
+    def _check_options(self) -> None:
+        whole_length("num_groups", self.num_groups), positive("eps", self.eps)
+
+    def forward(self, x: Value) -> Value:
+        require_rank(x, 2, math.inf, "(batch, channels, ...)")
+        require_float_input(x)
+        weight, bias = self.parameter("weight", x.shape[1:2], 1.0), self.parameter("bias", x.shape[1:2], 0.0)
+        return group_norm.GroupNorm(int(self.num_groups), float(self.eps))(x, weight, bias)
+
+
+@layer
+class RMSNorm(Layer):
+    """x / sqrt(mean(x ** 2) + eps) * weight, over the last axis. By default `eps` is the machine epsilon of `x`."""
+
+    _: KW_ONLY
+    eps: float | None = None
+
+    _width_in_pytorch = "normalized_shape"
+
+    def _check_options(self) -> None:
+        if self.eps is not None:
+            positive("eps", self.eps)
+
+    def forward(self, x: Value) -> Value:
+        require_rank(x, 2, math.inf, "(batch, ..., features)")
+        require_float_input(x)
+        weight, eps = self.parameter("weight", x.shape[-1:], 1.0), float(self.eps or np.finfo(x.dtype).eps)
+        mean_square = ops.mean(elementwise(lambda x: x * x, x, name="square"), -1, keepdims=True)
+        scale = elementwise(lambda mean: 1 / np.sqrt(mean + eps), mean_square, name="inverse root")
+        return elementwise(lambda x, scale, weight: x * scale * weight, x, scale, weight, name="rms norm")
 
 
 @layer

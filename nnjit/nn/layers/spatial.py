@@ -8,12 +8,13 @@ from typing import ClassVar
 from nnjit import ops
 from nnjit.errors import ShapeError
 from nnjit.graph import Value
-from nnjit.nn.init import InitializerLike
+from nnjit.nn.init import InitializerLike, by_fan_in
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine
 from nnjit.nn.tracer import fixed_length
+from nnjit.ops.conv_transpose import check_output_padding
 from nnjit.ops.window import PairLike, padding_setting
-from nnjit.support.options import whole_length
+from nnjit.support.options import flag, whole_length
 
 SHAPES = {1: "(batch, channels, length)", 2: "(batch, channels, height, width)"}
 
@@ -29,8 +30,34 @@ def _check_padding(padding: PairLike | str, axes: int) -> None:
     padding_setting(padding) if isinstance(padding, str) else _per_axis("padding", padding, axes, least=0)
 
 
+class Filtering(Affine):
+    """What convolutions and their transposes share."""
+
+    out_channels: int
+    kernel_size: PairLike
+    stride: PairLike
+    dilation: PairLike
+    groups: int
+
+    axes: ClassVar[int]
+    _width_in_pytorch = "in_channels"
+
+    def _check_options(self) -> None:
+        if whole_length("out_channels", self.out_channels) % whole_length("groups", self.groups):
+            raise ShapeError(f"groups={self.groups} must divide out_channels={self.out_channels}.")
+        for name in "kernel_size", "stride", "dilation":
+            _per_axis(name, getattr(self, name), self.axes)
+        super()._check_options()
+
+    def _check_input(self, x: Value) -> None:
+        require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
+        require_float_input(x)
+        if fixed_length("weight", x.shape[1]) % self.groups:
+            raise ShapeError(f"groups={self.groups} must divide the {x.shape[1]} channels of the input {x.shape}.")
+
+
 @layer
-class Convolution(Affine):
+class Convolution(Filtering):
     out_channels: int
     kernel_size: PairLike
     _: KW_ONLY
@@ -42,22 +69,12 @@ class Convolution(Affine):
     weight_init: InitializerLike | None = None
     bias_init: InitializerLike | None = None
 
-    axes: ClassVar[int]
-    _width_in_pytorch = "in_channels"
-
     def _check_options(self) -> None:
-        if whole_length("out_channels", self.out_channels) % whole_length("groups", self.groups):
-            raise ShapeError(f"groups={self.groups} must divide out_channels={self.out_channels}.")
-        for name in "kernel_size", "stride", "dilation":
-            _per_axis(name, getattr(self, name), self.axes)
-        _check_padding(self.padding, self.axes)
         super()._check_options()
+        _check_padding(self.padding, self.axes)
 
     def forward(self, x: Value) -> Value:
-        require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
-        require_float_input(x)
-        if fixed_length("weight", x.shape[1]) % self.groups:
-            raise ShapeError(f"groups={self.groups} must divide the {x.shape[1]} channels of the input {x.shape}.")
+        self._check_input(x)
         size = _per_axis("kernel_size", self.kernel_size, self.axes)
         weights = self._weights(self.out_channels, x.shape[1] // self.groups, *size)
         convolve = getattr(ops, f"conv{self.axes}d")
@@ -79,13 +96,59 @@ class Conv2d(Convolution):
 
 
 @layer
+class TransposedConvolution(Filtering):
+    out_channels: int
+    kernel_size: PairLike
+    _: KW_ONLY
+    stride: PairLike = 1
+    padding: PairLike = 0
+    output_padding: PairLike = 0
+    dilation: PairLike = 1
+    groups: int = 1
+    bias: bool = True
+    weight_init: InitializerLike | None = None
+    bias_init: InitializerLike | None = None
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        _per_axis("padding", self.padding, self.axes, least=0)
+        check_output_padding(
+            _per_axis("output_padding", self.output_padding, self.axes, least=0),
+            _per_axis("stride", self.stride, self.axes),
+            _per_axis("dilation", self.dilation, self.axes),
+        )
+
+    def forward(self, x: Value) -> Value:
+        self._check_input(x)
+        shape = x.shape[1], self.out_channels // self.groups, *_per_axis("kernel_size", self.kernel_size, self.axes)
+        default = by_fan_in(math.prod(shape[1:]))  # PyTorch's, although this axis counts outputs
+        weights = [self.parameter("weight", shape, default if self.weight_init is None else self.weight_init)]
+        if self.bias:
+            init = default if self.bias_init is None else self.bias_init
+            weights.append(self.parameter("bias", (self.out_channels,), init))
+        names = "stride", "padding", "output_padding", "dilation", "groups"
+        return getattr(ops, f"conv_transpose{self.axes}d")(x, *weights, **{name: getattr(self, name) for name in names})
+
+
+class ConvTranspose1d(TransposedConvolution):
+    """`ops.conv_transpose1d` with a weight (in_channels, out_channels / groups, kernel_size)."""
+
+    axes = 1
+
+
+class ConvTranspose2d(TransposedConvolution):
+    """`ops.conv_transpose2d` with a weight (in_channels, out_channels / groups, height, width)."""
+
+    axes = 2
+
+
+@layer
 class Pooling(Layer):
     kernel_size: PairLike
     _: KW_ONLY
     stride: PairLike | None = None
     padding: PairLike | str = 0
 
-    kind: ClassVar[str]
     axes: ClassVar[int]
 
     def _check_options(self) -> None:
@@ -93,34 +156,61 @@ class Pooling(Layer):
         _per_axis("stride", 1 if self.stride is None else self.stride, self.axes)
         _check_padding(self.padding, self.axes)
 
-    def forward(self, x: Value) -> Value:
+    def _pooled(self, kind: str, x: Value, **options: object) -> Value:
         require_rank(x, self.axes + 2, self.axes + 2, SHAPES[self.axes])
-        pool = getattr(ops, f"{self.kind}_pool{self.axes}d")
-        return pool(x, self.kernel_size, stride=self.stride, padding=self.padding)
+        pool = getattr(ops, f"{kind}_pool{self.axes}d")
+        return pool(x, self.kernel_size, stride=self.stride, padding=self.padding, **options)
 
 
-class MaxPool1d(Pooling):
+@layer
+class MaxPooling(Pooling):
+    _: KW_ONLY
+    dilation: PairLike = 1
+    ceil_mode: bool = False
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        _per_axis("dilation", self.dilation, self.axes), flag("ceil_mode", self.ceil_mode)
+
+    def forward(self, x: Value) -> Value:
+        return self._pooled("max", x, dilation=self.dilation, ceil_mode=self.ceil_mode)
+
+
+@layer
+class AvgPooling(Pooling):
+    _: KW_ONLY
+    ceil_mode: bool = False
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        flag("ceil_mode", self.ceil_mode)
+
+    def forward(self, x: Value) -> Value:
+        return self._pooled("avg", x, ceil_mode=self.ceil_mode)
+
+
+class MaxPool1d(MaxPooling):
     """The maximum of each window. The stride defaults to the window's size."""
 
-    kind, axes = "max", 1
+    axes = 1
 
 
-class MaxPool2d(Pooling):
+class MaxPool2d(MaxPooling):
     """The maximum of each window. The stride defaults to the window's size."""
 
-    kind, axes = "max", 2
+    axes = 2
 
 
-class AvgPool1d(Pooling):
+class AvgPool1d(AvgPooling):
     """The mean of each window, padding counted as zeros. The stride defaults to the window's size."""
 
-    kind, axes = "avg", 1
+    axes = 1
 
 
-class AvgPool2d(Pooling):
+class AvgPool2d(AvgPooling):
     """The mean of each window, padding counted as zeros. The stride defaults to the window's size."""
 
-    kind, axes = "avg", 2
+    axes = 2
 
 
 class GlobalAvgPool(Layer):

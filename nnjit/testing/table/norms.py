@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from nnjit.ops import (
-    norm,
-)
+from nnjit.ops import norm
+from nnjit.ops.group_norm import GroupNorm, GroupNormGradients
 from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
 from nnjit.testing.maker import Case, Maker
 from nnjit.testing.table.rows import row
@@ -53,7 +52,32 @@ def _(make: Maker) -> Case:
     return Case(LayerNorm(make.choice(1e-5, 0.3)), list(_features(make)[1:]))
 
 
+def _gradient_eps(make: Maker, count: int) -> float:
+    """With a small eps, the gradient of two or three numbers that share a mean is a small difference of large terms."""
+    return make.choice(0.01, 0.3) if count > 3 else 0.3
+
+
 @row(LayerNormInputGradient)
 def _(make: Maker) -> Case:
-    # With a tiny eps, the gradient of a row of two is a small difference of large terms.
-    return Case(LayerNormInputGradient(make.choice(0.01, 0.3)), list(_features(make)[:3]))
+    cotangent, x, weight, _ = _features(make)
+    return Case(LayerNormInputGradient(_gradient_eps(make, len(weight))), [cotangent, x, weight])
+
+
+def _groups(make: Maker) -> tuple[Any, ...]:
+    """A number of groups; two arrays of one shape, and two vectors with an element for each channel."""
+    groups = make.size(4)
+    shape = make.size(5), groups * make.size(12), *make.choice((make.size(9), make.size(9)), (), (make.size(70),))
+    return groups, make.floats(*shape), make.floats(*shape), *make.floats(2, shape[1])
+
+
+@row(GroupNorm)
+def _(make: Maker) -> Case:
+    groups, _, *arrays = _groups(make)
+    return Case(GroupNorm(groups, make.choice(1e-5, 0.3)), arrays)
+
+
+@row(GroupNormGradients)
+def _(make: Maker) -> Case:
+    groups, noise, x, weight, _ = _groups(make)
+    cotangent = 1 + x + noise  # as for batch norm, so that a lone channel's sums do not cancel
+    return Case(GroupNormGradients(groups, _gradient_eps(make, x[0].size // groups)), [cotangent, x, weight])

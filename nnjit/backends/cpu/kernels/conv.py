@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
 from nnjit.backends.cpu.kernels.gemm import Product, multiply
 from nnjit.backends.cpu.kernels.gemm_shards import cost, launch_products, new_panel
@@ -19,6 +18,7 @@ from nnjit.backends.cpu.kernels.images import (
     corner_offsets,
     each_threads_images,
     padded_images,
+    start_sums,
     tap_offsets,
 )
 from nnjit.backends.cpu.precompile import precompile_variants
@@ -64,7 +64,7 @@ def tiled_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
 @kernel(Conv2dInputGradient, "cpu", layouts=images_by_filters, fuses=any_formula)
 def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     precompile_variants(program, call)
-    cotangent, weight, gradient = call.stored
+    cotangent, weight, *bias, gradient = call.stored
     window, groups, channels, filters = call.op.window, call.op.groups, gradient.shape[-1], weight.shape[-1]
     at_once = min(len(gradient), cached_images(gradient))
     corners, taps = corner_offsets(window, at_once, channels), tap_offsets(window, channels, groups)
@@ -88,7 +88,7 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
         padded = program.scratch((at_once * is_padded, *window.padded, channels), gradient.dtype)
         for images in pieces:
             sums = padded[: images.stop - images.start] if is_padded else gradient[images]
-            yield clear, sums.reshape(-1)
+            yield start_sums(sums, *bias)
             yield from ((multiply, product, panel) for product in products(images, sums))
             if is_padded:
                 yield copy_interior(window, sums, gradient[images])

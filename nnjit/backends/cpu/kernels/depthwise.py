@@ -13,6 +13,7 @@ from nnjit.backends.cpu.kernels.images import (
     corner_offsets,
     each_threads_images,
     padded_images,
+    start_sums,
     tap_offsets,
 )
 from nnjit.backends.cpu.kernels.reduce import launch_sum
@@ -107,14 +108,14 @@ def depthwise_conv(program: CpuProgram, call: Call) -> None:
 
 @kernel(Conv2dInputGradient, "cpu", layouts=images_by_filters, declines=_declines, fuses=any_formula, tuned=True)
 def depthwise_conv_input_gradient(program: CpuProgram, call: Call) -> None:
-    (cotangent, weight, gradient), window = call.stored, call.op.window
+    (cotangent, weight, *bias, gradient), window = call.stored, call.op.window
     offsets, shards = _prepared(program, call, gradient)
 
     def shard(pieces: list[slice]) -> Iterator[Launch]:
         padded = program.scratch((pieces[0].stop - pieces[0].start, *window.padded, call.op.groups), gradient.dtype)
         for images in pieces:
             sums = padded[: images.stop - images.start]
-            yield clear, sums.reshape(-1)
+            yield start_sums(sums, *bias)
             yield slide_back, _flat(cotangent)[images], weight.reshape(-1, call.op.groups), _flat(sums), offsets
             yield copy_interior(window, sums, gradient[images])
             yield from epilogue_of_samples(call, images)

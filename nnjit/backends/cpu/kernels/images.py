@@ -7,6 +7,7 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
+from nnjit.backends.cpu.simd import lanes_of, load, store
 from nnjit.backends.strides import offsets
 from nnjit.ops.window import Window
 
@@ -20,6 +21,19 @@ def copy_lines(source: np.ndarray, source_corner: tuple, target: np.ndarray, tar
             target_line = target[image, target_corner[0] + line, target_corner[1] :]
             for i in range(size[1]):
                 target_line[i] = source_line[i]
+
+
+@njit
+def fill_pixels(pixels: np.ndarray, bias: np.ndarray) -> None:
+    channels = len(bias)
+    for start in range(0, len(pixels), channels):
+        for channel in range(0, channels, lanes_of(bias)):
+            store(pixels, start + channel, channels - channel, load(bias, channel, channels - channel))
+
+
+def start_sums(images: np.ndarray, *bias: np.ndarray) -> Launch:
+    """Set each pixel to the bias, or to zeros if there is none."""
+    return (fill_pixels if bias else clear), images.reshape(-1), *bias
 
 
 def copy_interior(window: Window, source: np.ndarray, target: np.ndarray) -> Launch:

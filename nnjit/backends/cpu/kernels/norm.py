@@ -41,7 +41,7 @@ def sum_moments(factors: np.ndarray, x: np.ndarray, mean: Mean, squares: bool, s
 
 
 @njit
-def _totals(partials: np.ndarray, channel: int) -> tuple[float, float]:
+def totals(partials: np.ndarray, channel: int) -> tuple[float, float]:
     first = second = 0.0
     for part in range(len(partials)):
         first, second = first + partials[part, 0, channel], second + partials[part, 1, channel]
@@ -51,7 +51,7 @@ def _totals(partials: np.ndarray, channel: int) -> tuple[float, float]:
 @njit
 def finish_spread(partials: np.ndarray, rows: int, offset: np.ndarray, variance: np.ndarray) -> None:
     for channel in range(len(offset)):
-        first, second = _totals(partials, channel)
+        first, second = totals(partials, channel)
         spread = second / rows - (first / rows) * (first / rows)
         offset[channel], variance[channel] = first / rows, select(spread < 0, 0.0, spread)
 
@@ -61,7 +61,7 @@ def finish_gradients(
     partials: np.ndarray, variance: np.ndarray, eps: float, dweight: np.ndarray, dbias: np.ndarray
 ) -> None:
     for channel in range(len(dbias)):
-        first, second = _totals(partials, channel)
+        first, second = totals(partials, channel)
         dweight[channel], dbias[channel] = second / np.sqrt(variance[channel] + eps), first
 
 

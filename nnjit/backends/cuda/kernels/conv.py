@@ -34,7 +34,9 @@ def convolve(x: Array, weight: Array, bias: Array, y: Array, down: Slide, across
 
 
 @cuda.jit
-def convolve_back(cotangent: Array, weight: Array, dx: Array, down: Slide, across: Slide, group_filters: int) -> None:
+def convolve_back(
+    cotangent: Array, weight: Array, bias: Array, dx: Array, down: Slide, across: Slide, group_filters: int
+) -> None:
     for index in my_share(dx.size):
         image, row, column, channel = unravel4(index, dx.shape)
         group, group_channel = split(channel, weight.shape[2])
@@ -47,7 +49,7 @@ def convolve_back(cotangent: Array, weight: Array, dx: Array, down: Slide, acros
                     for filter_ in range(group * group_filters, (group + 1) * group_filters):
                         factor = weight[tap_row, tap_column, group_channel, filter_]
                         total += cotangent[image, y_row, y_column, filter_] * factor
-        dx[image, row, column, channel] = total
+        dx[image, row, column, channel] = total + bias[channel] if bias.size else total
 
 
 @cuda.jit
@@ -81,8 +83,9 @@ def portable_conv2d(program: CudaProgram, call: Call) -> None:
 
 @kernel(Conv2dInputGradient, "cuda", layouts=images_by_filters)
 def portable_conv2d_input_gradient(program: CudaProgram, call: Call) -> None:
-    cotangent, weight, dx = call.stored
-    launch_over(program, convolve_back, dx.size, cotangent, weight, dx, *_geometry(call, cotangent.shape[3]))
+    cotangent, weight, *given, dx = call.stored
+    bias = given[0] if given else flat(dx)[:0]
+    launch_over(program, convolve_back, dx.size, cotangent, weight, bias, dx, *_geometry(call, cotangent.shape[3]))
 
 
 @kernel(Conv2dWeightGradient, "cuda", layouts=images_by_images)

@@ -11,12 +11,20 @@ from nnjit.ops.pool import AvgPool2d, AvgPool2dGradient, MaxPool2d, MaxPool2dGra
 
 
 @device_function
+def taps_inside(slide: Slide, first: int, count: int) -> tuple:
+    """The start and end of the cells, out of `count`, under the taps of a window whose first tap is at `first`."""
+    skipped = split(max(-first, 0) + slide.dilation - 1, slide.dilation)[0]
+    return first + skipped * slide.dilation, min(first + slide.taps * slide.dilation, count)
+
+
+@device_function
 def winner(x: Array, image: int, channel: int, top: int, left: int, down: Slide, across: Slide) -> tuple:
     """The value, row and column of the first NaN or maximum in the window whose corner is at (top, left)."""
-    first_row, first_column = max(top, 0), max(left, 0)
+    first_row, end_row = taps_inside(down, top, x.shape[1])
+    first_column, end_column = taps_inside(across, left, x.shape[2])
     best, best_row, best_column = x[image, first_row, first_column, channel], first_row, first_column
-    for row in range(first_row, min(top + down.taps, x.shape[1])):
-        for column in range(first_column, min(left + across.taps, x.shape[2])):
+    for row in range(first_row, end_row, down.dilation):
+        for column in range(first_column, end_column, across.dilation):
             value = x[image, row, column, channel]
             if value != value:  # leaving early also keeps these short loops from being unrolled
                 return value, row, column
@@ -35,9 +43,9 @@ def pool(x: Array, y: Array, down: Slide, across: Slide) -> None:
 
 @device_function
 def windows_over(slide: Slide, cell: int, count: int) -> range:
-    """The positions, out of `count`, at which the window covers `cell`."""
-    padded = cell + slide.before
-    first = split(max(padded - slide.taps + slide.stride, 0), slide.stride)[0]
+    """The positions, out of `count`, at which the window spans `cell`."""
+    padded, span = cell + slide.before, (slide.taps - 1) * slide.dilation + 1
+    first = split(max(padded - span + slide.stride, 0), slide.stride)[0]
     return range(first, min(split(padded, slide.stride)[0] + 1, count))
 
 
