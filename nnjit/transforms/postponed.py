@@ -7,11 +7,13 @@ The linear steps from there to the gradient, such as those that undo a slice or 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from nnjit.graph import Constant, Graph, Input, Node, Value, constant, placeholder, scope
+from nnjit.graph import Constant, Graph, Input, Node, Spec, Value, constant, placeholder, scope
 from nnjit.graph.closure import Closure
 from nnjit.graph.graph import ancestors
 from nnjit.graph.trace import TRACE, tracing
@@ -26,6 +28,18 @@ from nnjit.transforms.invariants import invariants
 from nnjit.transforms.linearity import is_linear, is_sum
 
 LEAST_GROWTH = 8  # from a node's operands to its result. With less, to wait saves little time and may take much memory.
+
+_SPARSE: ContextVar[frozenset[Spec]] = ContextVar("sparse tables", default=frozenset())
+
+
+@contextmanager
+def always_postponing(tables: Iterable[Value]) -> Iterator[None]:
+    """Inside, a scatter for a table like one of these waits whatever that costs: a sparse update reads its operands."""
+    token = _SPARSE.set(_SPARSE.get() | {table.spec for table in tables})
+    try:
+        yield
+    finally:
+        _SPARSE.reset(token)
 
 
 @dataclass(frozen=True)
@@ -119,14 +133,19 @@ class _Splitter:
         if follows and is_sum(node):  # regrouped, so that any number of dense terms need one running sum
             now, later = zip(*map(self._terms_of, node.inputs), strict=True)
             self._terms[node.output] = _added(*now), _added(*later)
+        elif _is_scatter(node) and node.output.spec in _SPARSE.get():
+            self._postpone_scatter(node)
         elif is_linear(node, varying) and (follows or _grows(node, list(varying.values()))):
             operands = [self._total(value) if n in varying else value for n, value in enumerate(node.inputs)]
             self._terms[node.output] = None, node.op(*operands)
-        elif varying and isinstance(node.op, TakeGradient | SparseLinearWeightGradient) and _grows(node, node.inputs):
-            self._scatters[total := placeholder(node.output.spec)] = Scatter(node)
-            self._terms[node.output] = None, total
+        elif varying and _is_scatter(node) and _grows(node, node.inputs):
+            self._postpone_scatter(node)
         elif isinstance(node.op, Cond) and isinstance(node.op.if_false, _Otherwise):
             self._visit_guarded(node, node.op.if_false.sum_count)
+
+    def _postpone_scatter(self, node: Node) -> None:
+        self._scatters[total := placeholder(node.output.spec)] = Scatter(node)
+        self._terms[node.output] = None, total
 
     def _visit_guarded(self, node: Node, sum_count: int) -> None:
         """Its sums are zero whenever it did not run, so it can run once, on their totals, if it ever did."""
@@ -143,14 +162,15 @@ class _Splitter:
         summands = {total: self._summands[total] for total in sources if total in self._summands}
         scatters = {total: self._scatters[total] for total in sources if total in self._scatters}
         stacked = _nbytes([operand for each in scatters.values() for operand in each.node.inputs])
-        if scatters and 2 * stacked > max(total.spec.nbytes for total in scatters):  # between them, most of the table
+        are_most_of_table = scatters and 2 * stacked > max(total.spec.nbytes for total in scatters)
+        if are_most_of_table and gradient.spec not in _SPARSE.get():
             return Split(gradient)
         closure = Closure([*summands, *scatters], [later], [], lambda node: not isinstance(node.op, Input))
         finish = closure.closed(closure.captured)
         return Split(now, Postponed(finish, [*summands.values()], [*scatters.values()], closure.captured))
 
     def _terms_of(self, value: Value) -> _Terms:
-        return self._terms.get(value, (None if _is_zero(value) else value, None))
+        return self._terms.get(value, (None if is_zero(value) else value, None))
 
     def _total(self, value: Value) -> Value:
         """What stands for the value's sum over the iterations."""
@@ -166,10 +186,14 @@ def _nbytes(values: Sequence[Value]) -> int:
     return sum(value.spec.nbytes for value in values)
 
 
+def _is_scatter(node: Node) -> bool:
+    return isinstance(node.op, TakeGradient | SparseLinearWeightGradient)
+
+
 def _grows(node: Node, operands: Sequence[Value]) -> bool:
     return _nbytes(node.outputs) >= LEAST_GROWTH * _nbytes(operands) > 0
 
 
-def _is_zero(value: Value) -> bool:
+def is_zero(value: Value) -> bool:
     source = value.node.inputs[0].node.op if isinstance(value.node.op, Broadcast) else value.node.op
     return isinstance(source, Constant) and not source.array.any()
