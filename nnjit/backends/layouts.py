@@ -13,6 +13,7 @@ from nnjit.ops.plumbing import Relayout
 from nnjit.ops.reduce import Broadcast, Reduce
 from nnjit.ops.softmax import Softmax
 from nnjit.ops.sorting import TopK
+from nnjit.ops.sparse_update import UpdateRows
 
 Layouts: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 LayoutRule: TypeAlias = Callable[[Any, Sequence[Spec], Sequence[Layout]], Layouts]
@@ -77,6 +78,13 @@ def in_place(op: Update, specs: Sequence[Spec], given: Sequence[Layout]) -> Layo
     scalars, groups = op.split(given)
     wanted = [*scalars, *(group[-1] for group in groups for _ in group)]
     return wanted, [wanted[index] for index in op.overwrites(len(specs)).values()]
+
+
+def rows_in_place(op: UpdateRows, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:
+    """Each row of a table is one stretch of memory."""
+    scalars, gradient, tables = op.split(specs)
+    by_rows = [(op.axis, 1 - op.axis)] * len(tables)
+    return [*(natural(spec.ndim) for spec in (*scalars, *gradient)), *by_rows], by_rows
 
 
 def reducing(op: Reduce, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:

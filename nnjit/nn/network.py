@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nnjit.compiler.passes.simplify import pool_before_relu
@@ -47,6 +47,7 @@ class Network:
     parameters: tuple[str, ...]  # the weights that have gradients
     aliases: dict[str, str]  # a shared weight's other names, each with its first
     training_graph: Graph | None = None  # of the net's outputs alone, if `forward` reads `self.training`
+    sparse: dict[str, int] = field(default_factory=dict)  # each table that is updated by rows, with the axis of those
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -127,6 +127,10 @@ class Optimizer(Stateful):
         """The new weight and slots. `step` is 1 at a weight's first update."""
         raise NotImplementedError
 
+    def _sparse_update(self, lr: Scalar, step: Scalar, gradient: Any, weight: Any, *slots: Any) -> Sequence[Any]:
+        """`_update` for a row of a sparse table. `step` also counts the updates that left the row out."""
+        return self._update(lr, step, gradient, weight, *slots)
+
 
 def _decayed(gradient: Any, weight: Scalar, weight_decay: float) -> Any:
     return gradient + weight_decay * weight if weight_decay else gradient
@@ -226,12 +230,23 @@ class Adam(Optimizer):
         return _decayed(gradient, weight, self.weight_decay), weight
 
     def _update(self, lr: Scalar, step: Scalar, gradient: Any, weight: Any, *slots: Any) -> Sequence[Any]:
+        return self._step(lr, step, gradient, weight, slots, corrects_eps=False)
+
+    def _sparse_update(self, lr: Scalar, step: Scalar, gradient: Any, weight: Any, *slots: Any) -> Sequence[Any]:
+        """PyTorch's `SparseAdam`, which adds eps to sqrt(v) before it corrects the bias."""
+        return self._step(lr, step, gradient, weight, slots, corrects_eps=True)
+
+    def _step(
+        self, lr: Scalar, step: Scalar, gradient: Any, weight: Any, slots: Sequence[Any], corrects_eps: bool
+    ) -> Sequence[Any]:
         gradient, weight = self._decay(lr, gradient, weight)
         new: list[Any] = [_average(slots[0], gradient, self.betas[0]), _average(slots[1], gradient**2, self.betas[1])]
         new += [np.maximum(largest, new[1]) for largest in slots[2:]]
         # 1 - beta**step, which as written would keep only three digits in float32.
         first, second = (-np.expm1(step * math.log(beta)) if beta else 1 for beta in self.betas)
-        return weight - lr / first * new[0] / (np.sqrt(new[-1]) * (1 / np.sqrt(second)) + self.eps), *new
+        correction = 1 / np.sqrt(second)
+        eps = self.eps * correction if corrects_eps else self.eps
+        return weight - lr / first * new[0] / (np.sqrt(new[-1]) * correction + eps), *new
 
 
 @dataclass

@@ -50,6 +50,7 @@ class Tracer:
         self.initializers: dict[str, Initializer] = {}
         self.parameters: list[str] = []
         self.aliases: dict[str, str] = {}
+        self.sparse: dict[str, int] = {}
         self.uses: list[tuple[str, Module, list[Value]]] = []
         self._weights: dict[str, Value] = {}
         self._paths: defaultdict[int, list[str]] = defaultdict(list)
@@ -118,6 +119,10 @@ class Tracer:
             )
         return self._weights[first] if trainable else TracedBuffer(self._weights[first])
 
+    def mark_sparse(self, weight: Value, axis: int) -> None:
+        """Have steps update only those slices of a parameter along `axis` that they look up."""
+        self.sparse |= {name: axis for name, value in self._weights.items() if value is weight}
+
     def known_shape(self, module: Module, name: str) -> tuple[int, ...] | None:
         """That of a weight, if an earlier use of its layer has made it."""
         made = (self._weights.get(joined(path, name)) for path in self._paths[id(module)])
@@ -176,7 +181,7 @@ def trace(
     activations += [weight for weight in tracer._weights.values() if weight.node not in used]
     graph, count = Graph(inference.inputs, activations, inference.effects), len(inference.outputs)
     names = tuple(uses), tuple(tracer.parameters), tracer.aliases
-    return Network(graph, count, lists_inputs, lists_outputs, *names, training), tracer.initializers
+    return Network(graph, count, lists_inputs, lists_outputs, *names, training, tracer.sparse), tracer.initializers
 
 
 def _training_graph(tracer: Tracer, net: Module, samples: Sequence[Spec], inference: Graph) -> Graph:

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from nnjit.backends import host_memory
 from nnjit.compiler.store import STORE, host_bytes
 from nnjit.errors import DataError, TraceError
 from nnjit.graph import Layout, Spec, Value, constant, scope
+from nnjit.graph.state import Mutable
 from nnjit.graph.trace import at_users_line, enclosing
 from nnjit.nn.module import is_within
 from nnjit.nn.schedules import Schedule
 from nnjit.ops.collective import Shard
 from nnjit.ops.elementwise import Map, cast, elementwise
+from nnjit.runtime import sparse_gradients
 from nnjit.runtime.call import current_call, device_of, squared_norm
 from nnjit.runtime.gradients import checked_loss, loss_gradients
+from nnjit.runtime.sparse_gradients import SparseGradient
 from nnjit.runtime.variables import Variable
 from nnjit.scalar import Formula, Scalar
 from nnjit.support.interruptions import Exclusive
@@ -28,11 +31,13 @@ from nnjit.support.interruptions import Exclusive
 if TYPE_CHECKING:
     from nnjit.nn.optim import Optimizer
 
+Gradient: TypeAlias = Value | SparseGradient
+
 _revisions = itertools.count()
 
 
 class WeightGroup(NamedTuple):
-    """Weights that one kernel updates."""
+    """Weights that one kernel updates, apart from sparse tables, which have one each."""
 
     names: tuple[str, ...]
     optimizer: Optimizer
@@ -187,7 +192,8 @@ class Updater(Exclusive):
             advice = "Compute it with `model(x)`: `predict` gives a constant."
             raise TraceError(at_users_line(f"The loss does not depend on what `minimize` is to update. {advice}"))
         gradients = {name: each for name, each in zip(trainable, found, strict=True) if each is not None}
-        self.update(*self.summed(shard, gradients, [loss]) if shard else (gradients, [loss]))
+        gradients, losses = self.summed(shard, gradients, [loss]) if shard else (gradients, [loss])
+        self.update(self.with_entries(gradients), losses)
 
     def apply_gradients(self, gradients: Mapping[str, Value]) -> None:
         if shard := current_call("`apply_gradients`").shard:
@@ -202,6 +208,10 @@ class Updater(Exclusive):
 
         The gradients travel in `layouts`, which must be the same on every rank. The default is row-major.
         """
+        for name in terms:
+            if self.weights[name]._sparse_axis is not None:
+                advice = "Use `sparse=False`, or freeze it, or train in one process."
+                raise TraceError(at_users_line(f"A group cannot train '{name}', which has `sparse=True`. {advice}"))
         for trace in enclosing():
             if trace.is_conditional:
                 reason = "it needs every rank, and they may go different ways"
@@ -215,7 +225,33 @@ class Updater(Exclusive):
             gradients = {name: cast(total, terms[name].dtype) for name, total in zip(terms, sums, strict=False)}
         return gradients, list(sums[len(terms) :])
 
-    def update(self, gradients: Mapping[str, Value], losses: Sequence[Value] = ()) -> None:
+    def with_entries(self, gradients: Mapping[str, Value]) -> dict[str, Gradient]:
+        """The gradients of a loss, with that of each sparse table as the entries of its lookups."""
+        result: dict[str, Gradient] = dict(gradients)
+        for name, gradient in gradients.items():
+            if (axis := self.weights[name]._sparse_axis) is not None:
+                with scope("optimizer", device_of(self.weights[name])):
+                    result[name] = sparse_gradients.of_lookups(name, gradient, axis)
+        return result
+
+    def measured(
+        self, gradients: Mapping[str, Gradient], buffers: Sequence[Mutable]
+    ) -> tuple[Value, dict[str, SparseGradient]]:
+        """The `squared_norm` of the gradients and buffers, and the sorted entries for each sparse table.
+
+        Where the gradient of such a table comes whole, the rows that are not all zero count as used.
+        """
+        vectors: dict[Any, Any] = {self.weights[name]: gradient for name, gradient in gradients.items()}
+        entries = {}
+        for name, gradient in gradients.items():
+            if (axis := (table := self.weights[name])._sparse_axis) is not None:
+                with scope(device=device_of(table)):
+                    given = sparse_gradients.of_dense(gradient, axis) if isinstance(gradient, Value) else gradient
+                    entries[name] = given.sorted(table.shape[axis])
+                    vectors[table] = entries[name].row_norms(table.shape[axis])
+        return squared_norm(vectors, buffers), entries
+
+    def update(self, gradients: Mapping[str, Gradient], losses: Sequence[Value] = ()) -> None:
         """One update from a gradient for each trainable weight."""
         call, groups = current_call("An update"), self.traced_revision().groups
         self._require_room_for_slots(groups)
@@ -224,7 +260,7 @@ class Updater(Exclusive):
         with scope("optimizer", device_of(self.step)):
             buffers = call.unsettled(self.weights.values())
             call.check_proposals(besides=set(buffers))
-            length = squared_norm({self.weights[name]: gradient for name, gradient in gradients.items()}, buffers)
+            length, entries = self.measured(gradients, buffers)
             rates = [self._rate(group) for group in groups]
             call.require(
                 elementwise(partial(_are_finite, len(rates)), length, *rates, *losses, name="check"), self.step
@@ -232,10 +268,22 @@ class Updater(Exclusive):
             for group, rate in zip(groups, rates, strict=True):
                 with scope(device=device_of(self.weights[group.names[0]])):
                     scalars = [rate, self.step - group.missed if group.missed is not None else self.step, length]
-                    arrays = [[gradients[name], *self._with_slots(name, group.optimizer)] for name in group.names]
-                    name = repr(group.optimizer).partition("(")[0]
-                    call.overwrite(partial(_rule, group.optimizer), scalars, *arrays, name=name)
+                    self._update_group(group, scalars, {**gradients, **entries})
             call.settle(buffers)
+
+    def _update_group(self, group: WeightGroup, scalars: Sequence[Value], gradients: Mapping[str, Gradient]) -> None:
+        call, optimizer, dense = current_call("An update"), group.optimizer, []
+        label = repr(optimizer).partition("(")[0]
+        for name in group.names:
+            gradient, variables = gradients[name], self._with_slots(name, optimizer)
+            if (axis := self.weights[name]._sparse_axis) is None:
+                dense.append([gradient, *variables])
+            else:
+                assert isinstance(gradient, SparseGradient)
+                rule = partial(_rule, optimizer, optimizer._sparse_update)
+                call.overwrite_rows(rule, scalars, gradient, variables, axis, label)
+        if dense:
+            call.overwrite(partial(_rule, optimizer, optimizer._update), scalars, *dense, name=label)
 
     def _require_room_for_slots(self, groups: Sequence[WeightGroup]) -> None:
         wanted = ((name, slot) for group in groups for slot in group.optimizer._slots() for name in group.names)
@@ -271,7 +319,9 @@ def _are_finite(groups: int, squared_norm: Scalar, *rates_and_losses: Scalar) ->
     return np.isfinite(sum(losses) + sum(rate * rate * squared_norm for rate in rates))
 
 
-def _rule(optimizer: Optimizer, lr: Scalar, step: Scalar, squared_norm: Any, gradient: Any, *old: Scalar) -> Any:
+def _rule(
+    optimizer: Optimizer, update: Any, lr: Scalar, step: Scalar, squared_norm: Any, gradient: Any, *old: Any
+) -> Any:
     if optimizer.clip_norm:
         gradient = gradient * np.minimum(1, optimizer.clip_norm / (np.sqrt(squared_norm) + 1e-6))
-    return optimizer._update(lr, step, -gradient if optimizer.maximize else gradient, *old)
+    return update(lr, step, -gradient if optimizer.maximize else gradient, *old)

@@ -54,6 +54,7 @@ class Take(Lookup, saved_as="op.take"):
 
     axis: int
     wraps: bool = False  # whether a negative index counts from the end, or is out of range
+    padding: int | None = None  # an index whose slice is read like any other, but gets no gradient
 
     def infer(self, table: Spec, indices: Spec) -> Spec:
         _require_indices(indices)
@@ -73,7 +74,10 @@ class Take(Lookup, saved_as="op.take"):
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
         table, indices = node.inputs
-        return [TakeGradient(self.axis, self.wraps, table.shape[self.axis])(cotangent, indices), None]
+        length = table.shape[self.axis]
+        if self.padding is not None:
+            indices = where(indices == constant(self.padding), constant(length), indices)
+        return [TakeGradient(self.axis, self.wraps, length)(cotangent, indices), None]
 
     def keeps_rows_independent(self, batched: Sequence[bool]) -> bool:
         return self.axis != 0 or not batched[0]
@@ -146,10 +150,15 @@ def embedding(indices: Any, weight: Any) -> Any:
 
     Indices in a plain array are checked at once. A traced one that is negative or too large gives a row of NaN.
     """
+    return padded_embedding(indices, weight, None)
+
+
+def padded_embedding(indices: Any, weight: Any, padding: int | None) -> Any:
+    """`embedding`, in which the row `padding` gets no gradient."""
     weight = weight if isinstance(weight, Value) else as_array(weight, "weight")
     if weight.ndim != 2:
         raise ShapeError(f"embedding expected a weight of shape (count, dim), but got {weight.shape}.")
-    return _take(weight, checked_indices(indices, weight.shape[0], wraps=False), Take(0))
+    return _take(weight, checked_indices(indices, weight.shape[0], wraps=False), Take(0, padding=padding))
 
 
 @array_function("table", "indices")

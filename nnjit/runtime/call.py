@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ from nnjit.ops.elementwise import elementwise, update
 from nnjit.ops.random import Part
 from nnjit.ops.reduce import SquaredNorm
 from nnjit.ops.sampling import STREAMS, folded
+from nnjit.ops.sparse_update import UpdateRows
 from nnjit.ops.stop_gradient import StopGradient
-from nnjit.scalar import Scalar, where
+from nnjit.scalar import Formula, Scalar, where
 
 FIRST_STREAM = 2**32  # a model's own count up from 0, and it may have the same seed as the function
 
@@ -65,13 +67,21 @@ class CallFrame(Frame):
 
     def overwrite(self, rule: Callable[..., Any], scalars: Sequence[Value], *groups: Sequence[Any], name: str) -> None:
         """If `healthy` is set, the variables that end each group become `rule(*scalars, *group)`, element-wise."""
-
-        def gated(healthy: Scalar, *operands: Scalar) -> list[Scalar]:
-            new = rule(*operands)
-            return [where(healthy, after, before) for after, before in zip(new, operands[-len(new) :], strict=True)]
-
-        node = update(gated, [self.healthy, *scalars], *groups, name=name)
+        node = update(partial(_gated, rule), [self.healthy, *scalars], *groups, name=name)
         _write([variable for group in groups for variable in group[-len(node.outputs) // len(groups) :]], node)
+
+    def overwrite_rows(
+        self,
+        rule: Callable[..., Any],
+        scalars: Sequence[Value],
+        gradient: Sequence[Value],
+        tables: Sequence[Mutable],
+        axis: int,
+        name: str,
+    ) -> None:
+        """As `overwrite`, by `rule(*scalars, gradient, *tables)`, in the rows of a sorted sparse gradient alone."""
+        formula = Formula.trace(partial(_gated, rule), len(scalars) + len(tables) + 2, name)
+        _write(tables, Node(UpdateRows(formula, axis), [self.healthy, *scalars, *gradient, *tables]))
 
     def assign(self, variables: Iterable[Mutable], values: Iterable[Value], name: str = "assign") -> None:
         """If `healthy` is set, each variable takes its value. Those of one device and dtype share a kernel."""
@@ -177,6 +187,11 @@ def squared_norm(gradients: dict[Mutable, Value], buffers: Sequence[Mutable]) ->
         with scope(device=device):
             norms.append(SquaredNorm()(*arrays))
     return sum(norms[1:], norms[0])
+
+
+def _gated(rule: Callable[..., Any], healthy: Scalar, *operands: Scalar) -> list[Scalar]:
+    new = rule(*operands)
+    return [where(healthy, after, before) for after, before in zip(new, operands[-len(new) :], strict=True)]
 
 
 def _advance(is_finite: Scalar, healthy: Scalar, *counters: Scalar) -> list[Any]:

@@ -14,8 +14,10 @@ from nnjit.graph.trace import at_users_line
 from nnjit.ops.control import Control
 from nnjit.ops.dispatch import as_value
 from nnjit.ops.stop_gradient import StopGradient
+from nnjit.runtime.variables import Variable
 from nnjit.transforms.autodiff import gradients
 from nnjit.transforms.control_gradients import zeros_for
+from nnjit.transforms.postponed import always_postponing
 
 
 def checked_loss(loss: Any, user: str) -> Value:
@@ -41,8 +43,10 @@ def pull_back(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
                 )
             )
     versions = [[value for value in dict.fromkeys(_versions(each)) if value in reached] for each in wrt]
-    with writes_ignored():
-        found = iter(gradients(outputs, cotangents, [value for own in versions for value in own]))
+    # As invariants, sparse tables have their scatters follow a branch, as those of any table follow a loop.
+    tables = {value for each, own in zip(wrt, versions, strict=True) if _is_sparse(each) for value in own}
+    with writes_ignored(), always_postponing(tables):
+        found = iter(gradients(outputs, cotangents, [value for own in versions for value in own], tables))
     terms = [[next(found) for _ in own] for own in versions]
     return [sum(own[1:], own[0]) if own else None for own in terms]
 
@@ -68,6 +72,10 @@ def _reached_from(outputs: Sequence[Value]) -> set[Value]:
             sources = list(node.inputs if positions else ())
         reached.update(value for value in sources if value.dtype.kind == "f")
     return reached
+
+
+def _is_sparse(value: Value) -> bool:
+    return isinstance(value, Variable) and value._sparse_axis is not None
 
 
 def _versions(value: Value) -> Sequence[Value]:

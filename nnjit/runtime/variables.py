@@ -40,6 +40,7 @@ class Variable(Mutable):
     _like: Variable | None = None  # until then, the variable that it is to lie beside
     _is_users = False  # whether `nj.Variable(...)` made it
     _owner: weakref.ref[Any] | None = None  # the model whose weight it is
+    _sparse_axis: int | None = None  # of its rows, if an optimizer is to update only those that were looked up
 
     def __init__(self, array: ArrayLike) -> None:
         if TRACE.get() is not None:

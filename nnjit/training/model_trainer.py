@@ -37,7 +37,7 @@ class ModelTrainer(Trainer):
         self.executor, self.entry, self.feeds = runtime.executor, state.entry, runtime.feeds
         self.directions = self.validation_directions = self.objective.directions
         self.layouts = tuple((name, location_of(weight).layout) for name, weight in state.weights.items())
-        self._sums = GradientSums(state) if accumulate > 1 else None
+        self._sums = GradientSums(state, accumulate) if accumulate > 1 else None
 
     @property
     def objective(self) -> Objective:
@@ -73,7 +73,7 @@ class ModelTrainer(Trainer):
     def end_steps(self, batches: int) -> None:
         if self._sums:
             state, sums = self.runtime.state, self._sums
-            key = sums, state.updater.revision()
+            key = sums, sums.revision, state.updater.revision()
             self.executor.run(key, lambda: self.executor.trace(lambda: update_from_sums(state, sums), []), [])
 
     @property

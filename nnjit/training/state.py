@@ -66,6 +66,8 @@ class State:
             name: (Variable if name in network.parameters else Buffer)._new(name, ref.spec, locations[ref], None)
             for name, ref in network.weights.items()
         }
+        for name, axis in network.sparse.items():
+            self.weights[name]._sparse_axis = axis
         self.step = Variable._new("step", COUNTER, Location(self.home, ()))
         self.key = Variable._new("key", COUNTER, self.step, key)
         self.updater = Updater(

@@ -103,7 +103,7 @@ def train(
 ) -> dict[Key, Value]:
     """One update. On a group, the statistics are those of the shard, but the losses those of the whole batch."""
     loss, statistics, gradients = whole_batch_gradients(setup, batch, dict(layouts), class_weights)
-    setup.state.updater.update(gradients, [loss])
+    setup.state.updater.update(setup.state.updater.with_entries(gradients), [loss])
     return statistics
 
 

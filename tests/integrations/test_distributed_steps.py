@@ -14,6 +14,7 @@ from tests.integrations.test_distributed import (
     data,
 )
 from tests.nets import assert_same, floats
+from tests.nn.sparse_nets import Bag, batch, built
 
 X, Y = floats(47, 4), floats(47, 3, seed=1)
 OPTIONS = {"batch_size": 11, "epochs": 2, "verbose": False}
@@ -73,7 +74,20 @@ def accumulating(group):
     assert_matches_one_process(group, classifier(), x, y, batch_size=7, accumulate=3, sample_weight=y + 1.0, epochs=2)
 
 
+def a_sparse_table(group):
+    model, (x, y) = built(Bag), batch(20)
+    with pytest.raises(nj.TraceError, match=r"A group cannot train 'table\.weight', which has `sparse=True`"):
+        model.fit(x, y, group=group, **OPTIONS)
+    with pytest.raises(nj.TraceError, match=r"A group cannot train 'table\.weight'"):
+        nj.fit(lambda x, y: model.minimize(loss := model(x).mean()) or loss, x, y, group=group, **OPTIONS)
+    alone = built(Bag)
+    for each, own_group in (model, group), (alone, None):
+        each.freeze("table")
+        each.fit(x, y, group=own_group, **OPTIONS)
+    np.testing.assert_allclose(model.predict(x), alone.predict(x), **ROUNDING)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_match_one_process(ranks, tmp_path):
     scenarios = a_step_of_ones_own, resuming_from_a_checkpoint, divergence_on_one_rank, an_update_in_a_branch
-    run_on(ranks, [*scenarios, accumulating], tmp_path)
+    run_on(ranks, [*scenarios, accumulating, a_sparse_table], tmp_path)

@@ -32,7 +32,7 @@ from tests.ops.test_array_functions import PROGRAMS, X, traced_for_any_batch
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 # The compiler and the training loop add the ops of these modules, so no net holds one.
-MACHINERY = {f"nnjit.ops.{name}" for name in ("collective", "feed", "jumps", "plumbing")}
+MACHINERY = {f"nnjit.ops.{name}" for name in ("collective", "feed", "jumps", "plumbing", "sparse_update")}
 
 
 def leaves(cls):

@@ -14,7 +14,7 @@ from nnjit.graph import BATCH, Commit, Constant, Input, Node, Op, Ref, Spec, con
 from nnjit.graph.sources import FromSize
 from nnjit.native.grouping import may_mix_rows
 from nnjit.nn.modes import ModeDependent
-from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse
+from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse, sparse_update
 from nnjit.ops.control import Control
 from nnjit.ops.layer_norm import LayerNorm
 from nnjit.ops.softmax import Softmax
@@ -30,6 +30,7 @@ from tests.checks import assert_function_matches_reference, assert_matches_refer
 WITHOUT_GRADIENT = {
     "it has no inputs": (Input, Constant, Ref, FromSize, jumps.Slot),
     "it changes state, or fetches the data": (Commit, elementwise.Update, feed.Record, feed.TakeBatch),
+    "it is part of a sparse update": (sparse_update.SortEntries, sparse_update.RowNorms, sparse_update.UpdateRows),
     "it is added after differentiation": (jumps.Jump, plumbing.Fused),
     "it becomes other ops before differentiation": (ModeDependent,),
     "its graphs are differentiated, by transforms/control_gradients.py": (Control,),

@@ -39,7 +39,16 @@ def test_the_sample_holds_every_op_of_its_format():
 
 
 def test_a_file_can_hold_every_op_of_a_forward_pass():
-    only_in_steps = {"Update", "SquaredNorm", "TakeBatch", "Record", "Relayout"}
+    only_in_steps = {
+        "Update",
+        "SquaredNorm",
+        "TakeBatch",
+        "Record",
+        "Relayout",
+        "SortEntries",
+        "RowNorms",
+        "UpdateRows",
+    }
     assert {op.__name__ for op in ROWS if not saved_name(op) and "Gradient" not in op.__name__} == only_in_steps
 
 

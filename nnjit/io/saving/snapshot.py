@@ -113,6 +113,10 @@ def _net_faults(network: Network) -> dict[str, bool]:
         "its net has other inputs or outputs in training": _specs(training.inputs) != _specs(graph.inputs)
         or _specs(training.outputs[: network.output_count]) != _specs(network.outputs),
         "it lists a parameter twice": len(set(network.parameters)) != len(network.parameters),
+        "a sparse table is no matrix among its parameters": not all(
+            name in network.parameters and weights[name].spec.ndim == 2 and axis in (0, 1)
+            for name, axis in network.sparse.items()
+        ),
     }
 
 

@@ -9,7 +9,7 @@ from nnjit.graph import Value
 from nnjit.nn.init import InitializerLike
 from nnjit.nn.layers.base import layer, require_rank
 from nnjit.nn.layers.dense import Affine
-from nnjit.support.options import whole_length
+from nnjit.support.options import flag, whole_length
 
 
 @layer
@@ -18,6 +18,10 @@ class DiffLinear(Affine):
 
     Lists are (batch, ..., list length). An index of -1 pads one, and repeated indices add up. They need
     `in_features`, unless the layer has had a full input earlier in `forward`.
+
+    Args:
+        sparse: whether a training step reads and updates only the weights of the inputs that its lists name. Such a
+            layer cannot be trained on a full input.
     """
 
     out_features: int
@@ -26,6 +30,23 @@ class DiffLinear(Affine):
     bias: bool = True
     weight_init: InitializerLike | None = None
     bias_init: InitializerLike | None = None
+
+    _is_sparse = False  # no field, since the option has the name of a method
+
+    def __init__(
+        self,
+        out_features: int,
+        *,
+        in_features: int | None = None,
+        sparse: bool = False,
+        bias: bool = True,
+        weight_init: InitializerLike | None = None,
+        bias_init: InitializerLike | None = None,
+        device: str | None = None,
+    ) -> None:
+        self.out_features, self.in_features, self._is_sparse = out_features, in_features, flag("sparse", sparse)
+        self.bias, self.weight_init, self.bias_init, self.device = bias, weight_init, bias_init, device
+        self.__post_init__()
 
     def _check_options(self) -> None:
         whole_length("out_features", self.out_features)
@@ -55,6 +76,15 @@ class DiffLinear(Affine):
             )
         weight, *bias = self._weights(self.out_features, self._width())
         return ops.sparse_linear(indices, values, weight, *(bias if previous is None else [previous]))
+
+    def _weights(self, *shape: int) -> list[Value]:
+        weights = super()._weights(*shape)
+        if self._is_sparse:
+            self._tracer().mark_sparse(weights[0], axis=1)
+        return weights
+
+    def __repr__(self) -> str:
+        return super().__repr__().removesuffix(")") + ", sparse=True" * self._is_sparse + ")"
 
     def _width(self) -> int:
         if self.in_features is not None:

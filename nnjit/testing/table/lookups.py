@@ -7,7 +7,9 @@ import numpy as np
 from nnjit.ops import (
     index,
     sparse,
+    sparse_update,
 )
+from nnjit.scalar import Formula
 from nnjit.testing.maker import Case, Maker
 from nnjit.testing.table.rows import for_sums_of, row
 
@@ -61,3 +63,35 @@ def _(make: Maker) -> Case:
     values, weight, indices, y = _lists(make)
     values = for_sums_of(indices.size // weight.shape[1], values)
     return Case(sparse.SparseLinearWeightGradient(weight.shape[1]), [y, values, indices])
+
+
+def _entries(make: Maker, most_rows: int) -> tuple[Any, ...]:
+    """A table's length, then unsorted entries and their terms. Some rows and sources are out of range."""
+    length, count, terms = make.size(most_rows), make.size(200, least=0), make.floats(make.size(40), make.size(300))
+    rows, sources = (make.random.integers(-1, end + 1, count) for end in (length, len(terms)))
+    return length, rows, sources, for_sums_of(count // length, make.floats(count)), terms
+
+
+def _sorted_gradient(make: Maker) -> tuple[Any, ...]:
+    length, *entries, terms = _entries(make, 90)
+    return length, *sparse_update.SortEntries(length).reference(*entries), terms
+
+
+@row(sparse_update.SortEntries)
+def _(make: Maker) -> Case:
+    length, *entries, _ = _entries(make, make.choice(90, 10**5, 10**11))
+    return Case(sparse_update.SortEntries(length), entries)
+
+
+@row(sparse_update.RowNorms)
+def _(make: Maker) -> Case:
+    length, *gradient = _sorted_gradient(make)
+    return Case(sparse_update.RowNorms(length), gradient)
+
+
+@row(sparse_update.UpdateRows)
+def _(make: Maker) -> Case:
+    formula = Formula.trace(lambda rate, g, w, m: (w - rate * (0.9 * m + g), 0.9 * m + g), 4, "momentum")
+    (length, *gradient), axis = _sorted_gradient(make), make.choice(0, 1)
+    tables = [make.floats(length, gradient[-1].shape[1]).swapaxes(0, axis).copy() for _ in range(2)]
+    return Case(sparse_update.UpdateRows(formula, axis), [make.floats(), *gradient, *tables])
