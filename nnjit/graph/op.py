@@ -62,6 +62,14 @@ class Op:
         """The graphs inside a branch or a loop. An op that has any defines `with_graphs` and `parameters`."""
         return ()
 
+    @property
+    def residual_count(self) -> int:
+        """How many of its last outputs are there only for `gradient` to read, which gets no cotangents for them.
+
+        Where one has a cotangent after all, as in a second derivative, the op's decomposition gives the gradient.
+        """
+        return 0
+
     def with_graphs(self, *graphs: Graph) -> Op:
         """A copy of the op that holds these graphs in place of its own."""
         raise NotImplementedError

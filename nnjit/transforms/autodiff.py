@@ -46,10 +46,12 @@ def gradients(
             return zeros_for(value)
 
     def input_cotangents(node: Node) -> Sequence[Value | None]:
-        if type(node.op).gradient is Op.gradient and has_decomposition(node.op):
+        count = len(node.outputs) - node.op.residual_count
+        has_rule = type(node.op).gradient is not Op.gradient and totals.keys().isdisjoint(node.outputs[count:])
+        if not has_rule and has_decomposition(node.op):
             return _through_decomposition(node, totals, active)
         if not isinstance(node.op, Control):
-            cotangent = tuple(map(total, node.outputs))
+            cotangent = tuple(map(total, node.outputs[:count]))
             return node.op.gradient(node, cotangent if len(cotangent) > 1 else cotangent[0])
         cotangents = {n: totals[value] for n, value in enumerate(node.outputs) if value in totals}
         reached = sorted({source for n in cotangents for source in node.op.sources[n]})
