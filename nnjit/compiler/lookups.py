@@ -14,8 +14,7 @@ def lookups(graph: Graph) -> Iterator[tuple[Node, IndexRange]]:
     Of those inside other ops, only a scan's are sure to run. They count if it reads them from `xs` or from around it.
     """
     for node in graph.nodes:
-        if isinstance(op := node.op, Lookup):
-            own = op.index_range(node)
+        if isinstance(op := node.op, Lookup) and (own := op.index_range(node)):
             yield node, own._replace(indices=viewed(own.indices))
         elif isinstance(op, Loop) and not op.test and op.row_count(node.inputs) != 0:
             outside = dict(zip(op.body.inputs[1 + op.states :], node.inputs[1 + op.states :], strict=True))

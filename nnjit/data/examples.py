@@ -24,7 +24,7 @@ from nnjit.nn.losses import CrossEntropy, Loss
 from nnjit.nn.network import Network, row_of
 from nnjit.nn.objective import Objective
 from nnjit.ops.control import Control
-from nnjit.ops.index import IndexRange
+from nnjit.ops.index import IndexRange, Lookup
 from nnjit.ops.loss import misplaced_classes
 from nnjit.support.options import listed
 
@@ -189,10 +189,9 @@ class Checker:
             wrong = (indices < lowest) | (indices >= length)
             if wrong.any():
                 row = f" in row {rows.start + np.argwhere(wrong)[0, 0]}" * (indices.shape[:1] == batch[0].shape[:1])
-                raise DataError(
-                    f"`{read[0].name}` gives the index {indices[wrong][0]}{row}, but layer '{lookup.scope.layer}' has "
-                    f"{length} entries, so an index must be from {lowest} to {length - 1}."
-                )
+                assert isinstance(lookup.op, Lookup)
+                complaint = lookup.op.complaint(f"{indices[wrong][0]}{row}", lookup.scope.layer, lowest, length)
+                raise DataError(f"`{read[0].name}` gives {complaint}.")
 
 
 def _named(given: Any, name: str, count: int | None, things: str) -> list[tuple[str, Any]]:

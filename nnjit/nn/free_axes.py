@@ -104,9 +104,8 @@ class FreeAxes:
 def _assumed_by(node: Node) -> list[Condition]:
     with assumptions() as noted:
         node.op.infer(*(value.spec for value in node.inputs))
-        if isinstance(node.op, Lookup):
-            indices, _, length = node.op.index_range(node)
-            at_least(length, _reach(indices))
+        if isinstance(node.op, Lookup) and (own := node.op.index_range(node)):
+            at_least(own.length, _reach(own.indices))
     return [condition for condition in noted if is_free(condition.left) or is_free(condition.right)]
 
 

@@ -44,8 +44,14 @@ class IndexRange(NamedTuple):
 class Lookup(Op):
     """An op that reads memory by indices. Its kernels survive a bad one; a model checks them so as to name it."""
 
-    def index_range(self, node: Node) -> IndexRange:
+    def index_range(self, node: Node) -> IndexRange | None:
+        """None for a node that has no indices."""
         raise NotImplementedError
+
+    def complaint(self, found: str, layer: str, lowest: int, length: int) -> str:
+        """What a model says of a bad index. `found` is the number, and where it is."""
+        allowed = f"an index must be from {lowest} to {length - 1}"
+        return f"the index {found}, but layer '{layer}' has {length} entries, so {allowed}"
 
 
 @dataclass(frozen=True)
