@@ -20,6 +20,9 @@ from nnjit.nn.custom import activation, loss, optimizer
 from nnjit.nn.layers import (
     ELU,
     GELU,
+    GRU,
+    LSTM,
+    RNN,
     AdaptiveAvgPool2d,
     AvgPool1d,
     AvgPool2d,
@@ -69,6 +72,9 @@ __version__ = "0.1.0"
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",

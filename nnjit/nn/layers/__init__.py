@@ -17,6 +17,7 @@ from nnjit.nn.layers.activations import (
 )
 from nnjit.nn.layers.dense import Bias, Embedding, Linear
 from nnjit.nn.layers.normalization import BatchNorm, Dropout, GroupNorm, LayerNorm, RMSNorm, Standardize
+from nnjit.nn.layers.recurrent import GRU, LSTM, RNN
 from nnjit.nn.layers.reshaping import Flatten, Reshape
 from nnjit.nn.layers.resizing import AdaptiveAvgPool2d, Upsample
 from nnjit.nn.layers.sparse import DiffLinear
@@ -35,6 +36,9 @@ from nnjit.nn.layers.spatial import (
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
