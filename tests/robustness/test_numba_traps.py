@@ -33,8 +33,8 @@ DOUBLE = r"\bv?(cvt(ss|si)2sd|cvtps2pd|(add|sub|mul|div|max|min|sqrt|fn?m(add|su
 MEANT_IN_FLOAT64 = {
     *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
     *("finish_spread", "finish_gradients", "divide_by_std", "group_norm_forward", "group_norm_backward"),
+    "running_sums",
 }
-MEANT_IN_FLOAT64 |= {"running_sums"}
 
 
 def test_every_kernel_and_helper_sets_its_own_flags_and_keeps_nan():
@@ -43,7 +43,7 @@ def test_every_kernel_and_helper_sets_its_own_flags_and_keeps_nan():
     jitted = {each for module in modules for each in vars(module).values() if isinstance(each, CPUDispatcher)}
     assert len(jitted) > 50
     for each in jitted:
-        exact = each.__module__.endswith(("maths", "maths64", "formula"))
+        exact = each.__module__.endswith(("maths", "maths64", "trigonometry", "formula"))
         assert each.targetoptions["fastmath"] <= ({"contract"} if exact else {"contract", "reassoc"}), each
 
 
@@ -174,3 +174,10 @@ def test_activations_and_their_gradients_are_vectorised_in_float32(name, disasse
     loops = disassemble(lambda: nj.vjp(getattr(nj.ops, name), x, device="cpu")[1](x))["formula_loop"]
     assert len(loops) >= 2
     assert all(re.search(PACKED, code) and not re.search(DOUBLE, code) for code in loops)
+
+
+def test_sine_and_cosine_are_vectorised(disassemble):
+    x = floats(100)
+    loops = disassemble(lambda: nj.vjp(np.sin, x, device="cpu")[1](x))["formula_loop"]
+    assert len(loops) >= 2
+    assert all(re.search(r"\bv?cvtpd2ps\w?\b", code) for code in loops)  # only the branch-free reduction has it

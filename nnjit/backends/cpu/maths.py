@@ -1,7 +1,7 @@
 """The functions that formulas call. In float32 those below are branch-free, so that loops over them vectorise.
 
 Each is within 4 units in the last place, except that `exp` gives 0 below 1.7e-38. `maths64` has the
-exponentials in float64. The rest come from the C library.
+exponentials in float64, and `trigonometry` sine and cosine. The rest come from the C library.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from nnjit.backends.cpu import maths64
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import bits_of, from_bits, select
+from nnjit.backends.cpu.trigonometry import sine_and_cosine
 from nnjit.scalar.emit import FUNCTIONS, typed_names
 
 F = np.float32
@@ -103,4 +104,6 @@ def library(dtype: np.dtype) -> dict[str, Any]:
         names |= {"exp": exp, "expm1": expm1, "tanh": tanh, "log": log, "log1p": log1p, "erf": erf}
     else:
         names |= {"exp": maths64.exp, "expm1": maths64.expm1, "tanh": maths64.tanh}
+    if dtype.kind == "f":
+        names |= sine_and_cosine(dtype)
     return names | typed_names(dtype) | {"select": select}

@@ -1,6 +1,7 @@
 """The loop that applies a formula, generated once for each formula and kind of operands."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,28 @@ def formula_loop(starts, width, constants, {arrays}):
     {constants}
     for row in range(len(starts)):
         {row_setup}
+{row}
+"""
+ROW = """
         for i in range(width):
             {body}
 """
+# A call to the C library stops a loop from vectorising, even if it is seldom made. So a block is first searched for an
+# angle that needs one; LLVM drops all that the angles do not depend on. To search afterwards would be too late for a
+# formula that works in place.
+ROW_WITH_ANGLES = """
+        for start in range(0, width, 1024):
+            block, far = range(unsigned(start), unsigned(min(start + 1024, width))), False
+            for i in block:
+                {near_lines}; far |= {is_any_far}
+            if far:
+                for i in block:
+                    {body}
+            else:
+                for i in block:
+                    {near_body}
+"""
+SINE_OR_COSINE = re.compile(r"\b(?:sin|cos)\((\w+)\)")
 # Setting up the loops would cost several times what a counter or a test does.
 SCALAR_TEMPLATE = """
 def formula_loop(constants, {arrays}):
@@ -47,6 +67,16 @@ def _constants(code: Code, dtype: np.dtype) -> np.ndarray:
         return np.array(code.constants, dtype)
 
 
+def _row(lines: Sequence[str], stores: Sequence[str]) -> str:
+    """The loop over the elements of a row."""
+    body = "; ".join([*lines, *stores])
+    if not (angles := SINE_OR_COSINE.findall(body)):
+        return ROW.format(body=body)
+    near_lines, near_body = (SINE_OR_COSINE.sub(r"near_\g<0>", text) for text in ("; ".join(lines), body))
+    is_any_far = " | ".join(f"is_far({angle})" for angle in angles)
+    return ROW_WITH_ANGLES.format(near_lines=near_lines, is_any_far=is_any_far, body=body, near_body=near_body)
+
+
 class FormulaLoop:
     """Runs over rows of `width` elements. Array n's row starts at `starts[row, n]`.
 
@@ -59,9 +89,10 @@ class FormulaLoop:
         arrays = range(max(formula.arity, *(target + 1 for target in targets)))
         row_setup = [f"row{n} = array{n}[starts[row, {n}]:]" for n in arrays]
         row_setup += [f"x{n} = number(row{n}[0])" for n in range(formula.arity) if uniform[n]]
-        body = [f"x{n} = number(row{n}[i])" for n in range(formula.arity) if not uniform[n]]
-        body += [*code.lines, *(f"row{n}[i] = {result}" for n, result in zip(targets, code.results, strict=True))]
-        source = TEMPLATE.format(**_names(code, len(arrays)), row_setup="; ".join(row_setup), body="; ".join(body))
+        loads = [f"x{n} = number(row{n}[i])" for n in range(formula.arity) if not uniform[n]]
+        stores = [f"row{n}[i] = {result}" for n, result in zip(targets, code.results, strict=True)]
+        row = _row([*loads, *code.lines], stores)
+        source = TEMPLATE.format(**_names(code, len(arrays)), row_setup="; ".join(row_setup), row=row)
         self._kernel, self._constants = _jitted(source, dtype), _constants(code, dtype)
         self._one_row = np.zeros((1, len(arrays)), np.int64)
 
@@ -74,7 +105,7 @@ class FormulaLoop:
 
 @functools.cache
 def _jitted(source: str, dtype: np.dtype) -> Any:
-    namespace: dict[str, Any] = library(dtype) | {"__name__": __name__}
+    namespace: dict[str, Any] = library(dtype) | {"unsigned": np.uint64, "__name__": __name__}
     exec(source, namespace)
     loop = njit(namespace["formula_loop"])
     # An epilogue's output is the very array of an input. That is safe here, but a check for overlap would refuse it.
