@@ -7,14 +7,16 @@ import numpy as np
 
 from nnjit import scalar
 from nnjit.errors import DataError, ShapeError
-from nnjit.graph import Constant, Value
+from nnjit.graph import Constant, Value, constant
 from nnjit.graph.conditions import same_shape
 from nnjit.ops import reduce
+from nnjit.ops.checks import normal_axis
 from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.elementwise import cast, elementwise
-from nnjit.ops.shape import reshape
+from nnjit.ops.shape import moveaxis, reshape
 from nnjit.ops.softmax import log_softmax
+from nnjit.support.options import whole_number
 
 SMALLEST_PROBABILITY = 1e-37  # keeps a logarithm and its derivative finite in float32
 
@@ -103,23 +105,33 @@ def binary_cross_entropy_with_logits(prediction: Value, target: Value) -> Value:
     return reduce.mean(paired(log_loss_of_logit, prediction, target))
 
 
-def cross_entropy(prediction: Any, target: Any) -> Any:
-    """The mean over rows of -sum(t * log_softmax(prediction)), with classes on the last axis.
+def cross_entropy(prediction: Any, target: Any, *, axis: int = -1, ignore_index: int | None = None) -> Any:
+    """The mean of -sum(t * log_softmax(prediction)), where the sum is over the classes.
 
-    `target` holds integer labels, or rows of probabilities t. Labels in an array are checked at once; a
-    traced label that is out of range makes the loss NaN.
+    Args:
+        target: integer labels, or probabilities t. Labels in an array are checked at once; a traced label that is out
+            of range makes the loss NaN.
+        axis: that of the classes. For PyTorch's (N, classes, ...) it is 1.
+        ignore_index: a label that marks padding. The mean is over the others, and is 0 if there are none.
     """
     prediction = prediction if isinstance(prediction, Value) else as_array(prediction, "prediction")
     target = target if isinstance(target, Value) else as_array(target, "target")
-    if not isinstance(target, Value) and np.ndim(target) + 1 == len(np.shape(prediction)):
-        classes = np.shape(prediction)[-1]
-        _check_labels(target, classes if isinstance(classes, int) else 2**63 - 1)
-    elif not isinstance(target, Value) and (axis := misplaced_classes(target, -1)):
+    axis = normal_axis(axis, prediction.ndim)
+    if ignore_index is not None:
+        ignore_index = whole_number("ignore_index", ignore_index, least=-(2**63))
+        if target.ndim == prediction.ndim:
+            raise DataError("`ignore_index` is for labels, but `target` has as many axes as the prediction.")
+    if not isinstance(target, Value) and target.ndim + 1 == prediction.ndim:
+        classes = prediction.shape[axis]
+        _check_labels(target, classes if isinstance(classes, int) else 2**63 - 1, ignore_index)
+    elif (
+        not isinstance(target, Value) and target.ndim == prediction.ndim and (found := misplaced_classes(target, axis))
+    ):
         raise DataError(
-            f"`target` adds up to 1 along axis {axis}, but the classes must be on the last. Move them there with "
-            f"`moveaxis(x, {axis}, -1)`, in the prediction too."
+            f"`target` adds up to 1 along axis {found}, but not along axis {axis}, where the classes are taken to be. "
+            f"Pass `axis={found}`."
         )
-    return _cross_entropy(prediction, target)
+    return _cross_entropy(prediction, target, axis, ignore_index)
 
 
 def misplaced_classes(targets: np.ndarray, class_axis: int) -> int | None:
@@ -136,23 +148,30 @@ def misplaced_classes(targets: np.ndarray, class_axis: int) -> int | None:
 
 
 @array_function("prediction", "target")
-def _cross_entropy(prediction: Value, target: Value) -> Value:
+def _cross_entropy(prediction: Value, target: Value, axis: int, ignore_index: int | None) -> Value:
+    are_labels = target.ndim != prediction.ndim
+    is_checked = isinstance(target.node.op, Constant) and isinstance(prediction.shape[axis], int)
+    if axis != prediction.ndim - 1:
+        prediction, target = moveaxis(prediction, axis, -1), target if are_labels else moveaxis(target, axis, -1)
     losses = class_losses(log_softmax(prediction), target)
-    is_checked = isinstance(target.node.op, Constant) and isinstance(prediction.shape[-1], int)
-    if target.ndim != prediction.ndim and not is_checked:
+    if are_labels and not is_checked:
         losses = elementwise(_poison_bad_label, losses, target, length_value(prediction.shape[-1]))
-    return reduce.mean(losses)
+    if ignore_index is None:
+        return reduce.mean(losses)
+    counts = cast(target != constant(ignore_index), losses.dtype)
+    return reduce.sum(elementwise(weigh, losses, counts)) / np.maximum(reduce.sum(counts), 1)
 
 
 def _poison_bad_label(loss: Any, label: Any, classes: Any) -> Any:
     return scalar.where((label >= 0) & (label < classes), loss, np.nan)
 
 
-def _check_labels(labels: np.ndarray, classes: int) -> None:
+def _check_labels(labels: np.ndarray, classes: int, ignored: int | None) -> None:
     wrong = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
+    wrong = wrong if ignored is None else wrong & (labels != ignored)
     if wrong.any():
         place = np.argwhere(np.atleast_1d(wrong))[0]
         raise DataError(
             f"`target` has the label {np.atleast_1d(labels)[tuple(place)]} in row {place[0]}, but "
-            f"with {classes} outputs a label must be an integer from 0 to {classes - 1}."
+            f"with {classes} outputs a label must be an integer from 0 to {classes - 1}, or the `ignore_index`."
         )

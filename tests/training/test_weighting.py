@@ -173,3 +173,33 @@ def test_regression_metrics_leave_padding_out():
         (x[20:], y[20:], weights[20:]),
     ]
     assert_near(model_of((4,), "mse", **options).evaluate(batches), expected)
+
+
+def test_the_cross_entropy_op_leaves_padding_out(device):
+    def loss(x, labels):
+        return nj.ops.cross_entropy(x.mT, labels, axis=1, ignore_index=-100)
+
+    x, padded = SEQUENCES.astype(np.float32), np.where(IS_REAL, TOKENS, -100)
+    expected, packed = nj.vjp(nj.ops.cross_entropy, x[IS_REAL], TOKENS[IS_REAL], device="reference")
+    actual, pullback = nj.vjp(loss, x, padded, device=device)
+    assert_close(actual, expected)
+    assert_close(pullback(1.0)[0][IS_REAL], packed(1.0)[0])
+    assert not pullback(1.0)[0][~IS_REAL].any()
+    nothing, pullback = nj.vjp(loss, x, np.full_like(padded, -100), device=device)
+    assert (nothing, abs(pullback(1.0)[0]).max()) == (0, 0)
+    assert np.isnan(nj.vjp(loss, x, padded - 1, device=device)[0])
+
+
+def test_the_cross_entropy_op_checks_plain_targets():
+    with pytest.raises(nj.DataError, match=r"label -1 in row 0, but with 3 outputs"):
+        nj.ops.cross_entropy(IMAGES, PIXEL_LABELS - 1, axis=1, ignore_index=-100)
+    with pytest.raises(nj.DataError, match="`ignore_index` is for labels"):
+        nj.ops.cross_entropy(IMAGES, ONE_HOT, axis=1, ignore_index=-100)
+    with pytest.raises(nj.ShapeError, match="axis 4 is out of range"):
+        nj.ops.cross_entropy(IMAGES, PIXEL_LABELS, axis=4)
+
+
+def test_a_step_on_nothing_but_padding_changes_nothing():
+    model = model_of((None, 4), CrossEntropy(ignore_index=-100, label_smoothing=0.1), device="cpu", dtype="float32")
+    assert model.train_step(SEQUENCES, np.full_like(TOKENS, -100)) == 0
+    assert not model.state_dict()["bias"].any()
