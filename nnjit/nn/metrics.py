@@ -13,9 +13,10 @@ import numpy as np
 from nnjit import ops
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Value, constant
-from nnjit.nn import losses
+from nnjit.nn import links, losses
 from nnjit.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss, LossFactory
 from nnjit.nn.network import free_axes_of
+from nnjit.nn.roc import mean_area, mean_area_of_classes
 from nnjit.ops.elementwise import cast, indicator
 from nnjit.support.options import function_name, require_arguments, unknown, whole_number
 
@@ -238,6 +239,46 @@ class PooledR2(R2):
         return super()._combine(sizes * statistics[-1], *statistics[:-1])
 
 
+@dataclass(frozen=True)
+class AUC(Metric):
+    """The area under the ROC curve: the chance that a positive scores above a negative, with a tie counting half.
+
+    It is exact, so a batch's statistics are all its scores and labels. Padding gets the label -1.
+    """
+
+    free_axes: tuple[int, ...] = ()
+
+    def _for_output(self, output: Value) -> Metric:
+        return AUC(free_axes_of(output))
+
+    def _statistics(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
+        if isinstance(loss, CrossEntropy) or (target.shape != prediction.shape and _has_classes(prediction, loss)):
+            return self._of_classes(prediction, target, loss, counted)
+        target = self._like(prediction, target)
+        labels = _with_padding(indicator(lambda t: t > 0.5, target.dtype, target), counted)
+        outputs = prediction.shape[1] if prediction.ndim == 2 and not self.free_axes else 1
+        return [ops.reshape(x, (-1, outputs)) for x in (prediction, labels)]
+
+    def _of_classes(self, prediction: Value, target: Value, loss: Loss, counted: Value | None) -> list[Value]:
+        if isinstance(loss, CrossEntropy):
+            axis, are_logits = loss.axis % prediction.ndim, bool(loss.from_logits)
+        else:
+            axis, are_logits = prediction.ndim - 1, links.before_softmax(prediction) is None
+        if axis - 1 in self.free_axes:
+            raise ShapeError(f"The metric '{self.name}' needs a fixed number of classes, but their axis is free.")
+        scores, target = loss._classes_last(prediction, target)
+        labels = _with_padding(cast(self._labels(scores, target), scores.dtype), counted)
+        return [ops.reshape(scores, (-1, scores.shape[-1])), ops.reshape(labels, -1), constant([are_logits], np.int64)]
+
+    def _combine(self, sizes: np.ndarray, *statistics: np.ndarray) -> float:
+        scores, labels, *are_logits = statistics
+        return mean_area(scores, labels) if labels.ndim == 2 else mean_area_of_classes(scores, labels, are_logits[0][0])
+
+
+def _with_padding(labels: Value, counted: Value | None) -> Value:
+    return labels if counted is None else ops.where(_aligned(counted, labels), labels, -1)
+
+
 @dataclass(frozen=True, eq=False)  # the function need not be hashable
 class OfArrays(Metric):
     """A user's function of NumPy arrays `(prediction, target)`. It sees all rows of one shape, padding and all."""
@@ -264,7 +305,7 @@ class OfArrays(Metric):
         return float(np.average(scores, weights=list(map(len, by_shape.values()))))
 
 
-NAMED: dict[str, type[Metric]] = {"accuracy": Accuracy, "mae": MAE, "mse": MSE, "r2": R2}
+NAMED: dict[str, type[Metric]] = {"accuracy": Accuracy, "auc": AUC, "mae": MAE, "mse": MSE, "r2": R2}
 
 
 def as_metric(given: object) -> Metric:

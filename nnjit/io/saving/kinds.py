@@ -30,6 +30,7 @@ _NOT_OPS: dict[str, type] = {
     "loss.of_arrays": losses.OfArrays,
     "metric.accuracy": metrics.Accuracy,
     "metric.top_k": metrics.TopK,
+    "metric.auc": metrics.AUC,
     "metric.mae": metrics.MAE,
     "metric.mse": metrics.MSE,
     "metric.r2": metrics.R2,
