@@ -46,6 +46,7 @@ from nnjit.nn.layers import (
     LogSoftmax,
     MaxPool1d,
     MaxPool2d,
+    MultiheadAttention,
     PReLU,
     ReLU,
     Reshape,
@@ -56,6 +57,7 @@ from nnjit.nn.layers import (
     Standardize,
     Swish,
     Tanh,
+    TransformerEncoderLayer,
     Upsample,
 )
 from nnjit.nn.module import Module, Sequential
@@ -105,6 +107,7 @@ __all__ = [
     "MaxPool2d",
     "Model",
     "Module",
+    "MultiheadAttention",
     "NnjitError",
     "PReLU",
     "RMSNorm",
@@ -121,6 +124,7 @@ __all__ = [
     "Swish",
     "Tanh",
     "TraceError",
+    "TransformerEncoderLayer",
     "Upsample",
     "Variable",
     "activation",

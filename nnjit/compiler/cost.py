@@ -4,8 +4,8 @@ import math
 
 from nnjit.backends.device import Work
 from nnjit.backends.registry import unfused
-from nnjit.graph import Node
-from nnjit.ops import conv, dense, index, matrix_product, slices, sparse
+from nnjit.graph import Node, Value
+from nnjit.ops import attention, conv, dense, index, matrix_product, scatter, slices, sparse
 
 
 def work_of(node: Node) -> Work:
@@ -14,7 +14,7 @@ def work_of(node: Node) -> Work:
 
 
 def flops(node: Node) -> int:
-    """The multiplications and additions of a matrix product or a convolution, and 0 for any other op."""
+    """The multiplications and additions of a matrix product, a convolution or attention, and 0 for any other op."""
     op, values = unfused(node)[0], [*node.inputs[:2], *node.outputs]
     match op:
         case dense.Linear() | conv.Conv2d():
@@ -26,10 +26,19 @@ def flops(node: Node) -> int:
         case matrix_product.Matmul():
             rows_depth_columns = math.isqrt(math.prod(math.prod(value.shape[-2:]) for value in values))
             return 2 * rows_depth_columns * math.prod(values[2].shape[:-2])
+        case attention.Attention():
+            return _attention_flops(*node.inputs[:3])
+        case attention.AttentionGradient():
+            return 5 * _attention_flops(*node.inputs[1:4]) // 2
         case _:
             return 0
     # In each pass of a layer, every element of its output meets one row of its weight.
     return 2 * output.spec.size * math.prod(weight.shape[1:])
+
+
+def _attention_flops(query: Value, key: Value, value: Value) -> int:
+    """With every key seen."""
+    return 2 * math.prod(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3])
 
 
 def _bytes_moved(node: Node) -> int:
@@ -37,6 +46,8 @@ def _bytes_moved(node: Node) -> int:
     match node.op:
         case index.Take() | slices.Slice():  # these read only what they pick
             return 2 * written
+        case scatter.ScatterInPlace():
+            return 2 * node.inputs[2].spec.nbytes
         case sparse.SparseLinear():
             return written * (1 + node.inputs[0].shape[-1])
     return written + sum(value.spec.nbytes for value in node.inputs)

@@ -19,12 +19,13 @@ from nnjit.compiler.passes.cse import eliminate_common_subexpressions
 from nnjit.compiler.passes.flatten import flatten
 from nnjit.compiler.passes.fold import fold_constants
 from nnjit.compiler.passes.fuse import fuse_epilogues
+from nnjit.compiler.passes.gate_scatters import gate_scatters
 from nnjit.compiler.passes.hoist import hoist_invariants
 from nnjit.compiler.passes.in_place import lower_commits, with_copies
 from nnjit.compiler.passes.layout import Lowering, lay_out, preferred_location
 from nnjit.compiler.passes.merge import merge_elementwise
 from nnjit.compiler.passes.place import Location, Placer, insert_transfers
-from nnjit.compiler.passes.simplify import sum_before_unpooling
+from nnjit.compiler.passes.simplify import join_slice_gradients, sum_before_unpooling
 from nnjit.compiler.plan import Plan, without_idle_assignments
 from nnjit.compiler.store import STORE, Store
 from nnjit.compiler.workspace import Workspace
@@ -82,7 +83,7 @@ class NativeEngine(Engine):
 
     def place(self, graph: Graph) -> Graph:
         devices = {ref: self.store.locations[ref].device for ref in _committed(graph)}
-        return self.placer(lower_commits(with_copies(graph), devices))
+        return self.placer(lower_commits(with_copies(gate_scatters(graph)), devices))
 
     def best_location(self, variable: Value, placed: Graph) -> Location:
         return preferred_location(variable, placed, self.settings)
@@ -93,7 +94,7 @@ class NativeEngine(Engine):
         if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):
             raise DeviceError("A model on 'reference' runs only there; give the function device='reference' or 'auto'.")
         graph = eliminate_common_subexpressions(graph) if self._merges else graph
-        graph = hoist_invariants(fold_constants(sum_before_unpooling(self.place(graph))))
+        graph = hoist_invariants(fold_constants(sum_before_unpooling(self.place(join_slice_gradients(graph)))))
         graph = fuse_epilogues(merge_elementwise(graph, everywhere=self._merges), self.settings)
         graph, steps = lay_out(insert_transfers(graph, locations), locations, self.settings)
         return graph, without_idle_assignments(steps)

@@ -12,6 +12,7 @@ from nnjit.backends.reference import interpret
 from nnjit.compiler.lookups import lookups
 from nnjit.data.arrays import Names, any_array, column_names
 from nnjit.data.columns import Column
+from nnjit.data.masks import additive_masks, require_float_mask
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Constant, Graph, Input, Node, Spec, Value
 from nnjit.graph.graph import ancestors
@@ -63,6 +64,8 @@ class Checker:
         """`names` has, for each input and then each target, the columns of the first data frame fitted on, if any."""
         self.network, self.objective, self.gpu = network, objective, gpu
         self._samples = [row_of(value) for value in network.graph.inputs]
+        masks = additive_masks(network.graph)
+        self._masks = [position for position, value in enumerate(network.graph.inputs) if value in masks]
         self.names = names + (None,) * (len(self._samples) + network.output_count - len(names))
 
     def inputs(self, x: Any, name: str = "x", borrow: Callable[[Any, str], Any] | None = None) -> Examples[Column]:
@@ -84,6 +87,8 @@ class Checker:
             elif not np.can_cast(array.dtype, sample.dtype, "same_kind"):
                 raise DataError(f"`{own_name}` must be {sample.dtype}, but it is {array.dtype} on a GPU; convert it.")
             columns.append(column)
+        for position in self._masks:
+            require_float_mask(columns[position].name, columns[position].array.dtype)
         sizes, by_input = self.sizes(columns), dict(zip(self.network.graph.inputs, columns, strict=True))
         for lookup, own, graph in self.lookups:
             if not (borrow and any(by_input[value].gpu for value in graph.inputs)):

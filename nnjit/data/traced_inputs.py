@@ -9,6 +9,7 @@ from nnjit import ops
 from nnjit.data.arrays import host_array
 from nnjit.data.columns import Column
 from nnjit.data.examples import checked_sample
+from nnjit.data.masks import additive_masks, require_float_mask
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Spec, Value, constant
 from nnjit.graph.trace import at_users_line
@@ -32,6 +33,10 @@ def traced_inputs(network: Network, given: Sequence[Any]) -> list[Value]:
     """A batch for each input, in the net's dtypes. A plain array becomes a constant."""
     names = [f"x[{position}]" if network.lists_inputs else "x" for position in range(len(given))]
     values = list(map(_as_batch, given, map(row_of, network.graph.inputs), names))
+    masks = additive_masks(network.graph)
+    for value, name, data in zip(network.graph.inputs, names, given, strict=True):
+        if value in masks:
+            require_float_mask(name, (data if isinstance(data, Value) else host_array(data, name)).dtype)
     if len(rows := {value.shape[0] for value in values}) > 1 or 0 in rows:
         shapes = " and ".join(str(value.shape) for value in values)
         raise ShapeError(

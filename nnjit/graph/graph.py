@@ -42,12 +42,15 @@ class Graph:
             for graph in node.op.graphs:
                 yield from graph.all_nodes()
 
-    def replay(self, rule: Rule, order: Sequence[Node] | None = None) -> dict[Value, Value]:
+    def replay(
+        self, rule: Rule, order: Sequence[Node] | None = None, into: dict[Value, Value] | None = None
+    ) -> dict[Value, Value]:
         """Make every node anew, and say what became of each value.
 
-        `rule(node, new inputs)` runs in the node's scope and gives its new outputs, or None for a plain copy.
+        `rule(node, new inputs)` runs in the node's scope and gives its new outputs, or None for a plain copy. A rule
+        that needs what became of other values can have the mapping built `into` a dict of its own.
         """
-        new: dict[Value, Value] = {}
+        new = {} if into is None else into
         for node in order or self.nodes:
             inputs, needed = [new[value] for value in node.inputs], node.outputs
             if node.op.graphs:

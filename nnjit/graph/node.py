@@ -159,7 +159,7 @@ class Value(NDArrayOperatorsMixin):
         return ARRAY_FUNCTIONS["getitem"](self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TraceError(at_users_line(f"{self!r} cannot be changed in place; make a new one with `nj.ops.where`."))
+        raise TraceError(at_users_line(f"{self!r} cannot be changed in place; write `x = x.at[index].set(value)`."))
 
     def __len__(self) -> int:
         if not self.shape or isinstance(self.shape[0], Size):

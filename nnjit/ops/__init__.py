@@ -3,7 +3,7 @@
 On traced values they add to a graph. On plain arrays they run at once.
 """
 
-from nnjit.ops import methods  # noqa: F401 (it gives traced values their methods)
+from nnjit.ops import at, methods  # noqa: F401 (they give traced values their methods)
 from nnjit.ops.activation import clipped_relu, elu, gelu, identity, leaky_relu, relu, sigmoid, softplus, swish, tanh
 from nnjit.ops.arithmetic import (
     abs,
@@ -89,6 +89,7 @@ from nnjit.ops.pool import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from nnjit.ops.rearranging import flip, pad, repeat, roll, split, tile
 from nnjit.ops.reduce import argmax, argmin, max, mean, min, sum
 from nnjit.ops.sampling import dropout, random_integers, random_normal, random_uniform
+from nnjit.ops.sdpa import scaled_dot_product_attention
 from nnjit.ops.shape import expand_dims, flatten, moveaxis, reshape, squeeze, swapaxes, transpose
 from nnjit.ops.slices import concatenate, stack
 from nnjit.ops.softmax import log_softmax, softmax
@@ -210,6 +211,7 @@ __all__ = [
     "right_shift",
     "roll",
     "round",
+    "scaled_dot_product_attention",
     "sigmoid",
     "sign",
     "sin",

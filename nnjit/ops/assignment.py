@@ -24,10 +24,14 @@ def checked_contents(target: Value, given: Any) -> np.ndarray:
     """`given` as an array of the target's shape."""
     array = as_array(given, "value")
     _check(target, array)
+    require_in_range(target, array)
+    return np.broadcast_to(array, target.shape)
+
+
+def require_in_range(target: Value, array: np.ndarray) -> None:
     with np.errstate(over="ignore"):
         if target.dtype.kind == "f" and (np.isfinite(array) & np.isinf(array.astype(target.dtype))).any():
             raise DataError(at_users_line(f"{target!r} cannot take a value that is too large for {target.dtype}."))
-    return np.broadcast_to(array, target.shape)
 
 
 def _check(target: Value, given: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from nnjit import scalar
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Size, Value, constant
 from nnjit.graph.size import Length, has_batch, maximum, minimum, positive_part
-from nnjit.graph.spec import broadcast_shapes
+from nnjit.graph.spec import Shape, broadcast_shapes
 from nnjit.ops.checks import normal_axis
 from nnjit.ops.creation import length_value, positions
 from nnjit.ops.dispatch import array_function, as_array, as_value, gives_view
@@ -40,22 +40,34 @@ def _keeps_an_axis(x: Value, written: list[Any]) -> bool:
     return not all(map(_picks, written)) or len(written) < x.ndim
 
 
+class Subscript(NamedTuple):
+    """A key, sorted out by axes."""
+
+    x: Value  # with an axis of length 1 for each None
+    slices: dict[int, slice]
+    picks: dict[int, Any]  # integers, or arrays of them
+    first: int  # where the axes of the picks' own shape go among the others
+
+    @classmethod
+    def of(cls, x: Value, key: Any) -> "Subscript":
+        written = list(key) if isinstance(key, tuple) else [key]
+        items = _one_for_each_axis(x, written)
+        x = expand_dims(x, [axis for axis, item in enumerate(items) if item is None])
+        slices = {axis: item for axis, item in enumerate(items) if isinstance(item, slice)}
+        picks = {axis: _indices(x, axis, item) for axis, item in enumerate(items) if _picks(item)}
+        places = [place for place, item in enumerate(written) if _picks(item)]
+        # NumPy leaves the indices' axes where they were written if they stand together, and else puts them first.
+        return cls(x, slices, picks, min(picks) if places and places[-1] - places[0] < len(places) else 0)
+
+
 def _subscripted(x: Value, written: list[Any]) -> Value:
-    items = _one_for_each_axis(x, written)
-    x = expand_dims(x, [axis for axis, item in enumerate(items) if item is None])
-    picks = {}
-    for axis, item in enumerate(items):
-        if isinstance(item, slice):
-            x = _sliced(x, axis, item)
-        elif item is not None:
-            picks[axis] = _indices(x, axis, item)
+    x, slices, picks, first = Subscript.of(x, tuple(written))
+    for axis, item in slices.items():
+        x = _sliced(x, axis, item)
     if all(isinstance(pick, Size) or (isinstance(pick, np.ndarray) and not pick.ndim) for pick in picks.values()):
         for axis, pick in picks.items():
             x = _picked(x, axis, pick if isinstance(pick, Size) else int(pick))
         return squeeze(x, list(picks))
-    places = [place for place, item in enumerate(written) if _picks(item)]
-    # NumPy leaves the indices' axes where they were written if they stand together, and else puts them first.
-    first = min(picks) if places[-1] - places[0] < len(places) else 0
     return _looked_up(x, picks, first)
 
 
@@ -89,7 +101,18 @@ def _indices(x: Value, axis: int, item: Any) -> Any:
 
 
 def _sliced(x: Value, axis: int, item: slice) -> Value:
-    length, bounds = x.shape[axis], (item.start, item.stop, item.step)
+    length = x.shape[axis]
+    start, step, count = slice_extent(length, item)
+    if count == length and start == 0:
+        return x
+    if any(map(has_batch, (length, start, count))):  # as a lookup, it shows a predictor that the rows mix
+        return Take(axis)(x, positions(count) * step + length_value(start))
+    return Slice(axis, start, step, count).normalized()(x)
+
+
+def slice_extent(length: Length, item: slice) -> tuple[Length, int, Length]:
+    """The first place that a slice names, its step, and how many it names."""
+    bounds = item.start, item.stop, item.step
     if any(isinstance(bound, Value) for bound in bounds):
         raise TraceError("A slice's bounds cannot be traced values; index with `start + nnjit.ops.arange(count)`.")
     step = 1 if item.step is None else item.step
@@ -97,12 +120,8 @@ def _sliced(x: Value, axis: int, item: slice) -> Value:
     if not (are_whole and isinstance(step, numbers.Integral) and step != 0):
         raise ShapeError(f"A slice needs integer bounds and a step that is not zero, but got {item}.")
     start, stop = (int(bound) if isinstance(bound, numbers.Integral) else bound for bound in bounds[:2])
-    start, count = _extent(length, start, stop, int(step))
-    if count == length and start == 0:
-        return x
-    if any(map(has_batch, (length, start, count))):  # as a lookup, it shows a predictor that the rows mix
-        return Take(axis)(x, positions(count) * int(step) + length_value(start))
-    return Slice(axis, start, int(step), count).normalized()(x)
+    first, count = _extent(length, start, stop, int(step))
+    return first, int(step), count
 
 
 def _extent(length: Length, start: Length | None, stop: Length | None, step: int) -> tuple[Length, Length]:
@@ -134,21 +153,28 @@ def _picked(x: Value, axis: int, index: Length) -> Value:
 
 def _looked_up(x: Value, picks: dict[int, Any], first: int) -> Value:
     """Index several axes at once, as one axis that holds all their combinations, at `first`."""
-    indices = list(map(as_value, picks.values()))
-    lengths, end = [x.shape[axis] for axis in picks], first + len(picks)
+    index, end = flat_index({axis: as_value(pick) for axis, pick in picks.items()}, x.shape), first + len(picks)
     x = moveaxis(x, list(picks), range(first, end))
-    if len(indices) == 1:
-        return Take(first, wraps=True)(x, *indices)
-    if any(index.dtype != np.int64 for index in indices):
-        raise ShapeError(f"Expected integer indices, but got {[index.spec for index in indices]}.")
+    if len(picks) == 1:
+        return Take(first, wraps=True)(x, index)
+    return Take(first)(reshape(x, (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])), index)
+
+
+def flat_index(indices: dict[int, Value], shape: Shape) -> Value:
+    """Indices for several axes as one through all of them, which is -1 if any is out of range. A lone one stays."""
+    values = list(indices.values())
+    if len(values) == 1:
+        return values[0]
+    if any(index.dtype != np.int64 for index in values):
+        raise ShapeError(f"Expected integer indices, but got {[index.spec for index in values]}.")
     try:
-        broadcast_shapes(*(index.shape for index in indices))
+        broadcast_shapes(*(index.shape for index in values))
     except ShapeError as error:
         raise ShapeError(f"Indices for several axes must fit each other, but {error}.") from None
     place = constant(0)
-    for index, length in zip(indices, lengths, strict=True):
-        place = elementwise(_place_within, place, index, length_value(length), name="flat index")
-    return Take(first)(reshape(x, (*x.shape[:first], math.prod(lengths), *x.shape[end:])), place)
+    for axis, index in indices.items():
+        place = elementwise(_place_within, place, index, length_value(shape[axis]), name="flat index")
+    return place
 
 
 def _place_within(outer: Any, index: Any, length: Any) -> Any:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nnjit import ops
 from nnjit.backends.device import Settings
 from nnjit.compiler.engine import NativeEngine, ReferenceEngine
+from nnjit.compiler.passes.gate_scatters import GATED_ASSIGN
 from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import Store
 from nnjit.graph import Commit, Graph, Ref, Spec, constant, placeholder, scope
@@ -109,6 +110,29 @@ class Builder:
     def mean(self, x):
         return ops.mean(x, axis=self.pick(range(x.ndim))) if x.ndim else None
 
+    def exchange(self, x):
+        """Two slices, which may overlap or leave a gap."""
+        if not x.ndim or x.shape[-1] < 2:
+            return None
+        cut = self.pick(range(1, x.shape[-1]))
+        return ops.concatenate([x[..., cut + self.pick([0, 0, 0, 1, -1]) :], x[..., :cut]], -1)
+
+    def scatter(self, x):
+        if not x.ndim:
+            return None
+        place = x.at[..., self.pick(range(x.shape[-1]))]
+        return self.pick([place.set, place.add])(self.source(*x.shape[:-1]))
+
+    def write(self, x):
+        """As `v.assign(v.at[i].set(y))` is traced, in a call that has not diverged."""
+        if not x.ndim:
+            return None
+        weight = self.source(*x.shape, kinds=["variable"])
+        new = self.scatter(weight)
+        with scope(device=self.variables[weight.node.op][0].device):
+            self.commits[weight.node.op] = update(GATED_ASSIGN, [constant(1)], [new, weight], name="assign").output
+        return x - self.pick([weight, new, new])
+
     def recall(self, x):
         return self.pick(self.weights) if self.weights else None
 
@@ -133,12 +157,15 @@ class Builder:
 
 
 STEPS = ["tanh", "subtract", "broadcast", "fold", "linear", "convolve", "pool", "transpose", "reshape", "mean"]
+STEPS += ["exchange", "scatter"]
 
 
 @st.composite
 def programs(draw, devices=("cpu",), effects=True):
     trains = effects and draw(st.booleans())
-    names = st.sampled_from([*STEPS, "overwrite", "overwrite", "assign", "recall"] if effects and not trains else STEPS)
+    names = st.sampled_from(
+        [*STEPS, "overwrite", "overwrite", "assign", "recall", "write"] if effects and not trains else STEPS
+    )
     steps = draw(st.lists(st.tuples(names, st.integers(1, 3), st.sampled_from(devices)), min_size=4, max_size=16))
     make = Builder(np.random.default_rng(draw(st.integers(0, 2**16))), devices)
     make.values.append(make.source(*(make.pick([1, 2, 3, 5]) for _ in range(4)), kinds=["input"]))

@@ -22,6 +22,7 @@ PASSES = {
     for name, function in inspect.getmembers(engine, inspect.isfunction)
     if function.__module__.startswith("nnjit.compiler.passes.")
 } - {"flatten", "preferred_location"} | {"place"}  # placing flattens
+BEFORE_COPIES = {"eliminate_common_subexpressions", "join_slice_gradients", "gate_scatters"}
 
 
 class Watch:
@@ -48,7 +49,7 @@ class Watch:
         for name, graph in self.steps:
             after = program._replace(graph=graph)
             tolerance = 1e-6 if name == "fold_constants" else tolerance  # a folded constant is rounded to float32
-            run = interpret if name == "eliminate_common_subexpressions" else interpret_in_place
+            run = interpret if name in BEFORE_COPIES else interpret_in_place
             for ours, theirs in zip(results(run, after), expected, strict=True):
                 try:
                     assert_close(ours, theirs, tolerance)

@@ -14,7 +14,7 @@ from nnjit.graph import Commit, Op
 from nnjit.io.onnx.primitives import FORMS
 from nnjit.io.onnx.rules import REFUSALS, RULES, SOURCES
 from nnjit.nn.modes import ModeDependent
-from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce
+from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce, scatter
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
@@ -41,7 +41,7 @@ def leaves(cls):
 
 
 def test_every_op_has_a_rule_or_a_reason():
-    only_in_training = {Commit, elementwise.Update, norm.Pooled, reduce.SquaredNorm}
+    only_in_training = {Commit, elementwise.Update, norm.Pooled, reduce.SquaredNorm, scatter.ScatterInPlace}
     never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
     decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys()
     groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(ModeDependent), never_in_a_net]

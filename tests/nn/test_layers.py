@@ -32,6 +32,8 @@ CONTRACTS = [
     (nj.Dropout(0.3), (6,), (6,)),
     (nj.Embedding(7, 3), (2,), (2, 3)),
     (nj.Flatten(), (2, 3), (6,)),
+    (nj.MultiheadAttention(2, causal=True), (5, 4), (5, 4)),
+    (nj.TransformerEncoderLayer(2, dim_feedforward=6), (5, 4), (5, 4)),
     (nj.Reshape((-1, 2)), (6,), (3, 2)),
     (nj.Standardize([1, 2, 3], [2, 0, 1]), (3,), (3,)),
     (nj.Softmax(axis=1), (3, 2), (3, 2)),

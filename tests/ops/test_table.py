@@ -17,6 +17,7 @@ from nnjit.nn.modes import ModeDependent
 from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse, sparse_update
 from nnjit.ops.control import Control
 from nnjit.ops.layer_norm import LayerNorm
+from nnjit.ops.scatter import ScatterInPlace
 from nnjit.ops.softmax import Softmax
 from nnjit.testing import Case, cases
 from nnjit.testing.checks import is_differentiable, run_decomposed
@@ -29,8 +30,8 @@ from tests.checks import assert_function_matches_reference, assert_matches_refer
 
 WITHOUT_GRADIENT = {
     "it has no inputs": (Input, Constant, Ref, FromSize, jumps.Slot),
-    "it changes state, or fetches the data": (Commit, elementwise.Update, feed.Record, feed.TakeBatch),
     "it is part of a sparse update": (sparse_update.SortEntries, sparse_update.RowNorms, sparse_update.UpdateRows),
+    "it changes state, or fetches the data": (Commit, elementwise.Update, feed.Record, feed.TakeBatch, ScatterInPlace),
     "it is added after differentiation": (jumps.Jump, plumbing.Fused),
     "it becomes other ops before differentiation": (ModeDependent,),
     "its graphs are differentiated, by transforms/control_gradients.py": (Control,),

@@ -26,6 +26,11 @@ class Bias(nn.Module):
         return x + self.bias
 
 
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x)[0]
+
+
 class Tower(nj.Module):
     def __init__(self):
         self.blocks = [nj.Sequential(nj.Linear(4), nj.BatchNorm()) for _ in range(2)]
@@ -72,6 +77,7 @@ PAIRS = {
     "batch norm 2d": (nj.BatchNorm(), nn.BatchNorm2d(4), (4, 3, 2)),
     "batch norm 3d": (nj.BatchNorm(), nn.BatchNorm3d(4), (4, 3, 2, 2)),
     "layer norm": (nj.LayerNorm(), nn.LayerNorm(4), (3, 4)),
+    "attention": (nj.MultiheadAttention(2), SelfAttention(4, 2, batch_first=True), (3, 4)),
     "conv, flatten, linear": (
         nj.Sequential(nj.Conv2d(5, 3), nj.ReLU(), nj.MaxPool2d(2), nj.Flatten(), nj.Linear(3)),
         nn.Sequential(nn.Conv2d(2, 5, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(30, 3)),

@@ -122,6 +122,17 @@ def filled(_: Any, array: Any, value: Any) -> Any:
 
 
 @intrinsic
+def sum_of_lanes(_: Any, vector: Any) -> Any:
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        while half := value.type.count // 2:
+            parts = (ir.VectorType(INT32, half)(list(range(first, first + half))) for first in (0, half))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, part) for part in parts))
+        return builder.extract_element(value, INT32(0))
+
+    return instruction(vector.element(vector), emit)
+
+
+@intrinsic
 def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     vector = Vector(array.dtype)
 

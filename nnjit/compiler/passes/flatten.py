@@ -20,6 +20,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from nnjit.compiler.passes.gate_scatters import gate_scatters
 from nnjit.compiler.passes.in_place import with_copies
 from nnjit.graph import Constant, Graph, Input, Node, Value, constant, scope
 from nnjit.graph.trace import TRACE, tracing
@@ -72,8 +73,9 @@ class Flattener:
             pending += more
         return found
 
-    def _inline(self, graph: Graph, arguments: Sequence[Value], writable: Sequence[Value] = ()) -> list[Value]:
-        graph = with_copies(graph, set(writable))
+    def _inline(self, graph: Graph, arguments: Sequence[Value], writable: slice = slice(0)) -> list[Value]:
+        graph = gate_scatters(graph)
+        graph = with_copies(graph, set(graph.inputs[writable]))
         given = {value.node: [argument] for value, argument in zip(graph.inputs, arguments, strict=True)}
         new = graph.replay(lambda node, inputs: given[node] if isinstance(node.op, Input) else self.rule(node, inputs))
         return [new[value] for value in graph.outputs]
@@ -138,7 +140,7 @@ class Flattener:
             arguments = [iteration, *state, *(Take(0)(sequence, iteration) for sequence in sequences), *captured]
             if op.test:
                 self._leave(self._inline(op.test, arguments)[0], when=False)
-            results = self._inline(op.body, arguments, writable=op.split(op.body.inputs)[1])
+            results = self._inline(op.body, arguments, writable=slice(1, 1 + op.states))
             for stack, row in zip(stacks, results[op.states :], strict=True):
                 self._written(stack, Node(Record(), [stack, iteration, row]))
             self._assign_together(state, results[: op.states])

@@ -1,7 +1,8 @@
 """Updates in place: the copies that keep a pure graph right when its kernels overwrite their operands.
 
 An op such as `Update` gives new values, but its kernels write them over the old ones. That is safe where the old value
-has memory of its own and is not read again. Any other is copied first.
+has memory of its own and is not read again. Any other is copied first. A `Scatter` is pure, and makes its own copy
+unless that is just as safe to leave out.
 """
 
 from __future__ import annotations
@@ -12,34 +13,51 @@ from collections.abc import Container, Mapping, Sequence
 
 from nnjit.graph import Commit, Graph, Node, Ref, Scope, Value, scope
 from nnjit.graph.trace import tracing
+from nnjit.ops.control import Control
 from nnjit.ops.elementwise import IDENTITY, Map, Update
 from nnjit.ops.host import Chain
 from nnjit.ops.jumps import ASSIGN
+from nnjit.ops.scatter import Scatter, ScatterInPlace
 from nnjit.transforms.blocks import overwritten, owner, viewed
+from nnjit.transforms.decompose import has_decomposition
 
 
 def with_copies(graph: Graph, writable: Container[Value] = ()) -> Graph:
-    """`graph` with a copy ahead of each overwrite that needs one. Of its inputs, only the `writable` may be lost."""
-    overwriting = {node: positions for node in graph.nodes if (positions := node.op.overwrites(len(node.inputs)))}
-    last_reads = _last_reads(graph) if overwriting else {}
+    """`graph` with a copy ahead of each overwrite that needs one, and each scatter in place that needs none.
 
-    def is_spare(node: Node, position: int) -> bool:
+    Of its inputs, only the `writable` may be lost.
+    """
+    overwriting = {node: positions for node in graph.nodes if (positions := node.op.overwrites(len(node.inputs)))}
+    scatters = {node for node in graph.nodes if isinstance(node.op, Scatter)}
+    last_reads = _last_reads(graph) if overwriting or scatters else {}
+    committed = {node.op.ref for node in graph.effects if isinstance(node.op, Commit)}
+
+    def may_be_lost(value: Value, node: Node) -> bool:
+        source = value.node.op
+        if isinstance(source, Ref):
+            return node in overwriting or source in committed
+        # A loop or a decomposition may pass on what it was given.
+        is_computed = value.node.inputs and not (source.is_view or source.on_host or isinstance(source, Control))
+        return value in writable or bool(is_computed and not has_decomposition(source))
+
+    def needs_copy(node: Node, position: int, uses: Counter[Value | Ref]) -> bool:
         value = node.inputs[position]
-        has_own_memory = value in writable or isinstance(value.node.op, Ref) or value.node in overwriting
-        return has_own_memory and last_reads[_memory(value)] == node.serial
+        is_last_read = last_reads[_memory(value)] == node.serial and uses[_memory(viewed(value))] == 1
+        return not (is_last_read and may_be_lost(value, node))
 
     copied = {}
-    for node, positions in overwriting.items():
-        memories = [_memory(viewed(value)) for value in node.inputs]
-        uses = Counter(memories)
-        copied[node] = {n for n in positions.values() if uses[memories[n]] > 1 or not is_spare(node, n)}
+    for node, positions in (overwriting | {node: {0: 0} for node in scatters}).items():
+        uses = Counter(_memory(viewed(value)) for value in node.inputs)
+        copied[node] = {n for n in positions.values() if needs_copy(node, n, uses)}
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node in scatters:
+            return None if copied[node] else [ScatterInPlace(**vars(node.op))(*inputs)]
         if not copied.get(node):
             return None
         return Node(node.op, [_copy(x) if n in copied[node] else x for n, x in enumerate(inputs)]).outputs
 
-    return graph.rewrite(rule) if any(copied.values()) else graph
+    return graph.rewrite(rule) if scatters or any(copied.values()) else graph
 
 
 def lower_commits(graph: Graph, devices: Mapping[Ref, str | None]) -> Graph:

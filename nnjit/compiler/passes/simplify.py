@@ -1,10 +1,12 @@
-"""Rewrites that move work to the small side of a max-pool."""
+"""Rewrites that spare passes over memory: around a max-pool, and in the gradient of a split."""
 
 from nnjit.graph import Graph, Node, Value, scope
 from nnjit.ops.activation import RELU
-from nnjit.ops.elementwise import Map
+from nnjit.ops.elementwise import ADD, Map
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.reduce import Reduce
+from nnjit.ops.slices import Concatenate, SliceGradient
+from nnjit.transforms.blocks import viewed
 
 
 def pool_before_relu(graph: Graph) -> Graph:
@@ -26,11 +28,39 @@ def pool_before_relu(graph: Graph) -> Graph:
 
 def sum_before_unpooling(graph: Graph) -> Graph:
     """A max-pool's gradient only moves numbers within each image, so a bias's gradient can sum them before it does."""
+    overwritten = {value for node in graph.nodes for value in node.overwritten.values()}
+
+    def is_intact(unpooled: Value) -> bool:
+        return viewed(unpooled.node.inputs[0]) not in overwritten
 
     def rule(node: Node, inputs: list[Value]) -> list[Value] | None:
         is_image_sum = isinstance(node.op, Reduce) and node.op.kind == "sum" and {2, 3} <= set(node.op.axes)
-        if is_image_sum and isinstance(inputs[0].node.op, MaxPool2dGradient):
+        if is_image_sum and isinstance(inputs[0].node.op, MaxPool2dGradient) and is_intact(node.inputs[0]):
             return [node.op(inputs[0].node.inputs[0])]
         return None
 
     return graph.rewrite(rule) if any(isinstance(node.op, MaxPool2dGradient) for node in graph.nodes) else graph
+
+
+def join_slice_gradients(graph: Graph) -> Graph:
+    """The gradients of slices that cover an array lie side by side, and need not be padded with zeros and added."""
+    parts: dict[Value, list[tuple[SliceGradient, Value]]] = {}  # of each sum of such gradients
+
+    def rule(node: Node, inputs: list[Value]) -> list[Value] | None:
+        if isinstance(node.op, SliceGradient) and node.op.step == 1:
+            padded = node.op(*inputs)
+            parts[padded] = [(node.op, inputs[0])]
+            return [padded]
+        is_sum = isinstance(node.op, Map) and node.op.formula == ADD and inputs[0].spec == inputs[1].spec
+        if not (is_sum and all(value in parts and value.dtype == node.output.dtype for value in inputs)):
+            return None
+        terms = sorted(parts[inputs[0]] + parts[inputs[1]], key=lambda term: term[0].start)
+        axis = terms[0][0].axis
+        ends = [op.start + x.shape[axis] if op.axis == axis else None for op, x in terms]
+        if [0, *ends] == [*(op.start for op, _ in terms), inputs[0].shape[axis]]:
+            return [Concatenate(axis)(*(x for _, x in terms))]
+        total = node.op(*inputs)
+        parts[total] = terms
+        return [total]
+
+    return graph.rewrite(rule) if sum(isinstance(node.op, SliceGradient) for node in graph.all_nodes()) > 1 else graph

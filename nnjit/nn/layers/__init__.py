@@ -15,6 +15,7 @@ from nnjit.nn.layers.activations import (
     Swish,
     Tanh,
 )
+from nnjit.nn.layers.attention import MultiheadAttention, TransformerEncoderLayer
 from nnjit.nn.layers.dense import Bias, Embedding, Linear
 from nnjit.nn.layers.normalization import BatchNorm, Dropout, GroupNorm, LayerNorm, RMSNorm, Standardize
 from nnjit.nn.layers.recurrent import GRU, LSTM, RNN
@@ -62,6 +63,7 @@ __all__ = [
     "LogSoftmax",
     "MaxPool1d",
     "MaxPool2d",
+    "MultiheadAttention",
     "PReLU",
     "RMSNorm",
     "ReLU",
@@ -72,5 +74,6 @@ __all__ = [
     "Standardize",
     "Swish",
     "Tanh",
+    "TransformerEncoderLayer",
     "Upsample",
 ]
