@@ -79,6 +79,7 @@ accuracy: $(VENV)/.download
 bench: $(VENV)/.peers $(VENV)/.sklearn $(VENV)/.mpi
 	$(RUN) benchmarks.training
 	$(RUN) benchmarks.steps
+	$(RUN) benchmarks.nets
 	$(RUN) benchmarks.sizes
 	$(RUN) benchmarks.resnet18
 	$(RUN) benchmarks.footprint

@@ -43,6 +43,7 @@ STEPS = _modules(
         f"{COMPILED}: step, C++ wrapper": "torch_wrapped_steps",
     }
 )
+NETS = _modules({NNJIT: "nnjit_nets", PYTORCH: "torch_nets", COMPILED: "torch_compiled_nets"})
 RESNET18 = PLAIN | _modules({"ONNX Runtime": "onnx_runtime"})
 
 
