@@ -3,7 +3,6 @@
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.intrinsics import prefetch
 from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.program import CpuProgram, streaming
 from nnjit.backends.registry import Call, kernel
@@ -11,15 +10,6 @@ from nnjit.backends.strides import around_axes, flat
 from nnjit.ops.index import Take, TakeGradient, missing
 
 Range = tuple[int, int]
-
-LINE_BYTES = 64
-
-
-@njit
-def prefetch_row(table: np.ndarray, row: int) -> None:
-    """Start to bring a row of a matrix into the cache. Any row is harmless."""
-    for column in range(0, table.shape[1], LINE_BYTES // table.itemsize):
-        prefetch(table, row * table.shape[1] + column)
 
 
 @njit
