@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import nnjit as nj
 from nnjit.backends.registry import unfused
 from nnjit.compiler.engine import NativeEngine
 from nnjit.io import saving
+from nnjit.ops.collective import Shard
 from nnjit.ops.index import Lookup
 from nnjit.ops.sparse_update import UpdateRows
+from nnjit.training import tasks
 from tests.checks import assert_close
 from tests.nets import assert_same
 from tests.nn.sparse_nets import WIDTH, Bag, Branched, ListsInALoop, Nested, Scanned, TwoViews, batch, built
@@ -70,7 +73,9 @@ def test_clipped_sgd_gives_what_it_does_for_a_dense_table(kind, rows):
     assert_alike(sparse, dense)
 
 
-@pytest.mark.parametrize("kind", [Bag, TwoViews, *(pytest.param(kind, marks=pytest.mark.full) for kind in NETS[2:])])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind is not TwoViews)) for kind in NETS]
+)
 def test_a_device_matches_the_reference_and_makes_no_pass_over_the_table(kind, device, passes_over):
     ours, expected = (
         built(kind, 101, device=where, optimizer=nj.optim.Adam(0.01, eps=1e-3, clip_norm=0.5))
@@ -92,6 +97,54 @@ def test_minimize_is_train_step(passes_over):
         step(x, y.astype(np.float32)), expected.train_step(x, y)
     assert_alike(ours, expected)
     assert passes_over(101) == []
+
+
+@pytest.mark.full
+def test_minimize_in_a_branch_in_a_loop(device):
+    ours, expected = built(Bag, device=device), built(Bag)
+    step, (x, y) = descent(ours), batch(6)
+
+    @nj.function
+    def steps(xs, ys, takes):
+        def body(total, row):
+            return total + nj.cond(row[2], step, lambda x, y: y.sum(), row[0], row[1]), None
+
+        return nj.scan(body, np.float32(0), (xs, ys, takes))[0]
+
+    steps(x.reshape(3, 2, -1), y.reshape(3, 2, 1).astype(np.float32), np.array([True, False, True]))
+    expected.train_step(x[:2], y[:2]), expected.train_step(x[4:], y[4:])
+    assert_alike(ours, expected)
+
+
+def test_a_function_resumes_exactly(tmp_path):
+    whole, resumed = built(Bag), built(Bag, seed=1)
+    first, second, (x, y) = descent(whole), descent(resumed), batch(9)
+    nj.fit(first, x, y, batch_size=2, verbose=False)
+    first.save_state(tmp_path / "state")
+    second.load_state(tmp_path / "state")
+    for step in first, second:
+        nj.fit(step, x, y, batch_size=2, verbose=False)
+    assert_same(resumed.state_dict(), whole.state_dict())
+
+
+@pytest.mark.full
+def test_tables_of_one_column_on_two_devices(cuda, passes_over):
+    class Factors(nj.Module):
+        def __init__(self, rows):
+            self.users = nj.Embedding(rows, 1, sparse=True, device=cuda)
+            self.items, self.dense = nj.DiffLinear(1, in_features=rows, sparse=True), nj.Embedding(2, 1)
+
+        def forward(self, x):
+            return self.users(x[:, 0]) * self.items.sparse(x[:, 1:]) + self.dense(x[:, 0] % 2)
+
+    ours, expected = (built(Factors, 101, layer={}, device=where) for where in ("cpu", "reference"))
+    for model in ours, expected:
+        model.fit(*batch(8, 101), batch_size=3, accumulate=2, **QUIETLY)
+    assert_alike(ours, expected)
+    assert passes_over(101) == []
+    for model in ours, expected:
+        model.apply_gradients(model.loss_and_gradients(*batch(8, 101))[1])
+    assert_alike(ours, expected)
 
 
 @nj.optimizer
@@ -206,12 +259,13 @@ def test_a_frozen_table_stays_and_counts_only_its_own_steps():
     assert_close(rows_of(late), rows_of(early))
 
 
-def test_a_table_that_the_loss_ignores_stays():
+@pytest.mark.parametrize("where", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
+def test_a_table_that_the_loss_ignores_stays(where):
     class Ignoring(Bag):
         def features(self, x):
             return nj.ops.stop_gradient(self.table(x).mean(1))
 
-    model = built(Ignoring, optimizer=nj.optim.AdamW())
+    model = built(Ignoring, device=where, optimizer=nj.optim.AdamW())
     first = rows_of(model)
     model.train_step(*batch()), model.fit(*batch(), accumulate=2, batch_size=1, **QUIETLY)
     np.testing.assert_array_equal(rows_of(model), first)
@@ -269,6 +323,20 @@ def test_a_table_that_is_also_used_whole_predicts_but_trains_only_frozen(kind):
     assert_same(model.state_dict(), before)
     model.freeze("table")
     assert model.train_step(x, y) > model.train_step(x, y)
+
+
+def test_a_ranks_step_is_refused_unless_the_table_is_frozen():
+    model, shard = built(Bag), Shard(SimpleNamespace(rank=0, size=2), 4)
+    runtime = model._runtime
+    forms = runtime.kind_of(model._checker.labelled(*batch(4))).forms
+
+    def trace():
+        return runtime.trace(runtime.training_task(tasks.train)._replace(shard=shard), forms, 4)
+
+    with pytest.raises(nj.TraceError, match=r"A group cannot train 'table\.weight', which has `sparse=True`"):
+        trace()
+    model.freeze("table")
+    assert trace().writes
 
 
 @pytest.mark.full

@@ -67,13 +67,13 @@ def _(make: Maker) -> Case:
 
 def _entries(make: Maker, most_rows: int) -> tuple[Any, ...]:
     """A table's length, then unsorted entries and their terms. Some rows and sources are out of range."""
-    length, count, terms = make.size(most_rows), make.size(200, least=0), make.floats(make.size(40), make.size(300))
+    length, count, terms = make.size(most_rows), make.size(70, least=0), make.floats(make.size(20), make.size(200))
     rows, sources = (make.random.integers(-1, end + 1, count) for end in (length, len(terms)))
     return length, rows, sources, for_sums_of(count // length, make.floats(count)), terms
 
 
 def _sorted_gradient(make: Maker) -> tuple[Any, ...]:
-    length, *entries, terms = _entries(make, 90)
+    length, *entries, terms = _entries(make, 40)
     return length, *sparse_update.SortEntries(length).reference(*entries), terms
 
 
