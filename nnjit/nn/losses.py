@@ -24,6 +24,7 @@ from nnjit.nn.network import free_axes_of, row_of
 from nnjit.ops.elementwise import elementwise, indicator
 from nnjit.ops.loss import (
     class_losses,
+    class_losses_of_logits,
     floored_log,
     log_loss_of_logit,
     log_loss_of_probability,
@@ -249,6 +250,8 @@ class CrossEntropy(LogLoss):
     def _terms(self, prediction: Value, target: Value, class_weights: Sequence[float] | None = None) -> Value:
         prediction, target = self._classes_last(prediction, target)
         logits = self._logits(prediction)
+        if logits is not None and class_weights is None and not self.label_smoothing:
+            return class_losses_of_logits(logits, target)
         logs = weighted = elementwise(floored_log, prediction) if logits is None else ops.log_softmax(logits)
         if class_weights is not None:
             weighted = elementwise(weigh, logs, constant(class_weights, logs.dtype))

@@ -9,13 +9,15 @@ from nnjit import scalar
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Constant, Value, constant
 from nnjit.graph.conditions import same_shape
+from nnjit.graph.spec import Shape
 from nnjit.ops import reduce
 from nnjit.ops.checks import normal_axis
-from nnjit.ops.creation import length_value, positions
+from nnjit.ops.creation import length_value
 from nnjit.ops.dispatch import array_function, as_array
 from nnjit.ops.elementwise import cast, elementwise
 from nnjit.ops.shape import moveaxis, reshape
 from nnjit.ops.softmax import log_softmax
+from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy, label_losses
 from nnjit.support.options import whole_number
 
 SMALLEST_PROBABILITY = 1e-37  # keeps a logarithm and its derivative finite in float32
@@ -65,26 +67,30 @@ def paired(function: Callable[[Any, Any], Any], prediction: Value, target: Value
 
 def class_losses(log_probabilities: Value, target: Value) -> Value:
     """The cross-entropy of each row, against integer labels or against rows of probabilities."""
-    shape, dtype = log_probabilities.shape, log_probabilities.dtype
+    if _are_labels(target, log_probabilities.shape):
+        return label_losses(log_probabilities, target)
+    return reduce.sum(elementwise(_term_for_probability, log_probabilities, cast(target, log_probabilities.dtype)), -1)
+
+
+def class_losses_of_logits(logits: Value, target: Value) -> Value:
+    if _are_labels(target, logits.shape):
+        return SoftmaxCrossEntropy()(logits, target)[0]
+    return class_losses(log_softmax(logits), target)
+
+
+def _are_labels(target: Value, shape: Shape) -> bool:
     if same_shape(target.shape, shape):
-        terms = elementwise(_term_for_probability, log_probabilities, cast(target, dtype))
-    elif same_shape(target.shape, shape[:-1]) and target.dtype.kind == "i":
-        classes = positions(shape[-1])
-        terms = elementwise(_term_for_label, log_probabilities, reshape(target, (*target.shape, 1)), classes)
-    else:
-        raise ShapeError(
-            f"Cross-entropy of a prediction {shape} needs integer labels {shape[:-1]} or probabilities "
-            f"{shape}, but the target is {target.spec}."
-        )
-    return reduce.sum(terms, -1)
+        return False
+    if same_shape(target.shape, shape[:-1]) and target.dtype.kind == "i":
+        return True
+    raise ShapeError(
+        f"Cross-entropy of a prediction {shape} needs integer labels {shape[:-1]} or probabilities "
+        f"{shape}, but the target is {target.spec}."
+    )
 
 
 def _term_for_probability(log_probability: Any, target: Any) -> Any:
     return _weighted(target, -log_probability)
-
-
-def _term_for_label(log_probability: Any, label: Any, this_class: Any) -> Any:
-    return scalar.where(label == this_class, -log_probability, 0)
 
 
 @array_function("prediction", "target")
@@ -153,7 +159,7 @@ def _cross_entropy(prediction: Value, target: Value, axis: int, ignore_index: in
     is_checked = isinstance(target.node.op, Constant) and isinstance(prediction.shape[axis], int)
     if axis != prediction.ndim - 1:
         prediction, target = moveaxis(prediction, axis, -1), target if are_labels else moveaxis(target, axis, -1)
-    losses = class_losses(log_softmax(prediction), target)
+    losses = class_losses_of_logits(prediction, target)
     if are_labels and not is_checked:
         losses = elementwise(_poison_bad_label, losses, target, length_value(prediction.shape[-1]))
     if ignore_index is None:

@@ -16,6 +16,7 @@ from nnjit.graph.trace import quoted
 from nnjit.nn.network import Network
 from nnjit.ops.host import HostCall
 from nnjit.ops.softmax import Softmax
+from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy
 from nnjit.training import tasks
 from nnjit.training.runtime import Runtime
 
@@ -46,7 +47,8 @@ def explained(error: DivergenceError, runtime: Runtime, batch: Examples[Column],
 
 def _cause(node: Node, arrays: Mapping[Value, np.ndarray], network: Network) -> str:
     cause = "."
-    if isinstance(node.op, Softmax) and np.isneginf(arrays[node.inputs[0]]).all(node.op.axis).any():
+    is_softmax = isinstance(node.op, Softmax | SoftmaxCrossEntropy)
+    if is_softmax and np.isneginf(arrays[node.inputs[0]]).all(getattr(node.op, "axis", -1)).any():
         cause = (
             ", where a whole row is masked with -inf. Mask with a large finite number, as in "
             "`nj.ops.where(mask, scores, -1e9)`, or leave at least one place open in each row."

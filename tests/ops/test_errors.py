@@ -101,7 +101,7 @@ def test_message(mistake, error, message):
 MODULES = {module.__name__ for module in (conv, dense, index, norm, pool, matrix_product, random, reduce, slices)}
 MODULES |= {"nnjit.ops.ragged", "nnjit.ops.recurrent"}
 MODULES |= {"nnjit.ops.layer_norm", "nnjit.ops.softmax"}  # their functions hide them in `nnjit.ops`
-MODULES |= {"nnjit.ops.cumulative", "nnjit.ops.sorting"}
+MODULES |= {"nnjit.ops.cumulative", "nnjit.ops.softmax_cross_entropy", "nnjit.ops.sorting"}
 
 
 @pytest.mark.parametrize("op_type", [op for op in ROWS if op.__module__ in MODULES], ids=lambda op: op.__name__)

@@ -15,6 +15,7 @@ from nnjit.ops import (
 )
 from nnjit.ops.cumulative import Cumsum
 from nnjit.ops.softmax import Softmax
+from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy
 from nnjit.ops.sorting import TopK
 from nnjit.scalar import Formula
 from nnjit.testing.maker import Case, Maker
@@ -73,6 +74,13 @@ def _(make: Maker) -> Case:
     shape = make.choice(make.shape(7, least_axes=1), (make.size(40), make.size(300)))
     op = Softmax(make.size(len(shape)) - 1, log=make.choice(False, True))
     return Case(op, [3 * make.floats(*shape)])
+
+
+@row(SoftmaxCrossEntropy)
+def _(make: Maker) -> Case:
+    shape = make.choice(make.shape(9, least_axes=1), (make.size(40), make.size(300)), (make.size(3), make.size(5000)))
+    labels = make.random.integers(-1, shape[-1] + 1, shape[:-1])  # some are padding
+    return Case(SoftmaxCrossEntropy(), [3 * make.floats(*shape), np.asarray(labels)])
 
 
 def _cuttable(make: Maker) -> tuple[Any, ...]:
