@@ -5,7 +5,7 @@ Only their values are then left to check. Any doubt sends the call through the f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from nnjit.data.columns import HOST_CHUNK, Column
 from nnjit.data.examples import Checker, Examples, index_range_at
 from nnjit.graph import Spec
 from nnjit.nn.constraints import FINITE, PROBABILITY
+from nnjit.nn.losses import CrossEntropy
 
 MOST_SCREENS = 1024  # beyond this many, all screens are dropped
 
@@ -26,6 +27,7 @@ class Screen(NamedTuple):
     kind: Any
     tests: list[tuple[int, Test]]  # each with the position of its array
     conversions: list[tuple[int, Spec]]
+    paddings: list[tuple[int, int, np.dtype]]  # the position of labels, their `ignore_index`, and their weights' dtype
 
 
 class Screens:
@@ -41,20 +43,20 @@ class Screens:
         signature, arrays = self._signature(x, y)
         if (screen := self._known.get(signature)) is None:
             return None
-        kind, tests, conversions = screen
+        kind, tests, conversions, paddings = screen
         for position, test in tests:
             if not test(arrays[position]):
                 return None
         for position, spec in conversions:
             arrays[position] = arrays[position].astype(spec.dtype, copy=False).reshape(spec.shape)
+        for position, ignored, dtype in paddings:
+            arrays.append((arrays[position] != ignored).astype(dtype))
         return kind, arrays
 
     def learn(self, x: Any, y: Any, examples: Examples[Column], kind: Any) -> None:
         """Make a screen for batches like `x` and `y`, which have passed the full check and become `examples`."""
         signature, arrays = self._signature(x, y)
         if signature is None or signature in self._known or not all(map(_is_small_and_plain, arrays)):
-            return
-        if len(examples.flat) > len(arrays):  # the full check has made weights, for an `ignore_index`
             return
         if any(column.constraint is PROBABILITY and column.row.ndim > 1 for column in examples.targets):
             return  # the full check also looks for their axis of classes
@@ -64,13 +66,20 @@ class Screens:
         ranges = [own for own in ranges if isinstance(own.length, int)]
         if not all(own.indices in positions for own in ranges):  # computed indices need the full check
             return
-        columns = list(enumerate(examples.flat))
+        columns = list(enumerate(examples.inputs + examples.targets))
         tests = [(position, test) for position, column in columns for test in _tests(column)]
         tests += [(positions[own.indices], _within(own.lowest, own.length)) for own in ranges]
         batches = ((n, each.row.with_shape((len(each), *each.row.shape))) for n, each in columns if not _is_ready(each))
         if len(self._known) >= MOST_SCREENS:
             self._known.clear()
-        self._known[signature] = Screen(kind, tests, list(batches))
+        self._known[signature] = Screen(kind, tests, list(batches), list(self._paddings(examples)))
+
+    def _paddings(self, examples: Examples[Column]) -> Iterator[tuple[int, int, np.dtype]]:
+        """The weights that the full check has made, each for an `ignore_index`."""
+        heads = self._checker.objective.heads if self._checker.objective else ()
+        for position, (head, weights) in enumerate(zip(heads, examples.weights, strict=False), len(examples.inputs)):
+            if weights is not None and isinstance(head.loss, CrossEntropy) and head.loss.ignore_index is not None:
+                yield position, head.loss.ignore_index, weights.row.dtype
 
     def _signature(self, x: Any, y: Any) -> tuple[Hashable, list[Any]]:
         """The batch's shapes and dtypes, or None unless all are plain arrays; and the arrays."""

@@ -203,3 +203,16 @@ def test_a_step_on_nothing_but_padding_changes_nothing():
     model = model_of((None, 4), CrossEntropy(ignore_index=-100, label_smoothing=0.1), device="cpu", dtype="float32")
     assert model.train_step(SEQUENCES, np.full_like(TOKENS, -100)) == 0
     assert not model.state_dict()["bias"].any()
+
+
+@pytest.mark.parametrize(("kind", "ignored"), [(np.int64, -100), (np.uint8, 255), (np.float32, 0)])
+def test_each_step_finds_its_own_padding_and_checks_its_labels(kind, ignored):
+    """From the second step on, a batch of a known shape takes the quick check."""
+    net = nj.Sequential(Shift(), lambda x: [x, -x])
+    model = model_of((5, 4), ["mse", CrossEntropy(ignore_index=ignored)], net, optimizer=nj.optim.SGD(0))
+    for is_real in IS_REAL, ~IS_REAL, IS_REAL[::-1]:
+        y = [SEQUENCES, np.where(is_real, TOKENS, ignored).astype(kind)[..., None]]
+        assert model.train_step(SEQUENCES, y) == pytest.approx(model.evaluate(SEQUENCES, y)["loss"])
+    y[1][2, 0] = 4
+    with pytest.raises(nj.DataError, match="in row 2"):
+        model.train_step(SEQUENCES, y)
