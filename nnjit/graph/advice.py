@@ -40,9 +40,7 @@ KEYWORDS = {
     "diagonal": "k",
     "dtype": "x.astype(dtype)",
     "keepdim": "keepdims",
-    "shifts": "shift",
     "unbiased": "ddof",
-    "value": "constant_values",
 }
 
 

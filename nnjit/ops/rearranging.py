@@ -12,7 +12,7 @@ from nnjit.graph.size import Length, maximum
 from nnjit.graph.trace import at_users_line
 from nnjit.ops.checks import Axes, listed_axes, normal_axis
 from nnjit.ops.creation import arange, astype, broadcast_to, checked_offset, checked_shape, positions
-from nnjit.ops.dispatch import Eager, array_function, as_array, gives_view
+from nnjit.ops.dispatch import Eager, array_function, as_array, constant_beside, gives_view
 from nnjit.ops.index import take
 from nnjit.ops.shape import expand_dims, reshape
 from nnjit.ops.slices import concatenate
@@ -33,6 +33,11 @@ def _is_listed(setting: Any) -> bool:
     return isinstance(setting, tuple | list | range) or (isinstance(setting, np.ndarray) and setting.ndim > 0)
 
 
+def _unboxed(setting: Any) -> Any:
+    """An array without axes, such as the result of an `nj.function`, as a number."""
+    return setting.item() if isinstance(setting, np.ndarray | np.generic) and not setting.ndim else setting
+
+
 def _refuse_traced(name: str, setting: Any) -> None:
     if isinstance(setting, Value):
         raise TraceError(at_users_line(f"`{name}` cannot be traced, since a shape would depend on the data."))
@@ -47,7 +52,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     if not isinstance(x, Value):
         return list(Eager.run(lambda x: split(x, indices_or_sections, axis), as_array(x, "x")))
     axis = normal_axis(axis, x.ndim)
-    if _is_listed(cuts := indices_or_sections):
+    if _is_listed(cuts := _unboxed(indices_or_sections)):
         return [_along(x, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
     count, length = whole_length("indices_or_sections", cuts), x.shape[axis]
     each = length // count
@@ -78,7 +83,7 @@ def roll(x: Any, shift: Any, axis: Axes = None) -> Any:
         raise ShapeError(f"roll expected a shift for each of the axes {axis!r}, but got {shift!r}.")
     shifts, axes = shifts * (len(axes) if len(shifts) == 1 else 1), axes * (len(shifts) if len(axes) == 1 else 1)
     for each, along in zip(shifts, axes, strict=True) if shifts else [(0, None)]:
-        x = _roll(x, checked_offset("shift", each), along)
+        x = _roll(x, checked_offset("shift", _unboxed(each)), along)
     return x
 
 
@@ -103,7 +108,7 @@ def repeat(x: Value, repeats: Any, axis: int | None = None) -> Value:
     _refuse_traced("repeats", repeats)
     x = reshape(x, -1) if axis is None or not x.ndim else x
     axis = 0 if axis is None else normal_axis(axis, x.ndim)
-    counts = checked_shape(repeats, "repeats")
+    counts = checked_shape(_unboxed(repeats), "repeats")
     if len(counts) == 1:
         return _repeated(x, axis, counts[0], new_axis=axis + 1).copy()
     if len(counts) != x.shape[axis] or any(isinstance(count, Size) for count in counts):
@@ -114,7 +119,7 @@ def repeat(x: Value, repeats: Any, axis: int | None = None) -> Value:
 def tile(x: Any, reps: Any) -> Any:
     """Copies of the whole of `x` side by side, `reps` of them along each of the last axes."""
     _refuse_traced("reps", reps)
-    counts = checked_shape(reps, "reps")
+    counts = checked_shape(_unboxed(reps), "reps")
     return _tile(_traced_if_symbolic(x, counts), counts)
 
 
@@ -128,13 +133,9 @@ def _tile(x: Value, counts: tuple[Length, ...]) -> Value:
 
 def _traced_if_symbolic(x: Any, lengths: tuple[Any, ...]) -> Any:
     """`x`, as a constant of the graph if it is a plain array and a length is symbolic or traced."""
-    traced = [length for length in lengths if isinstance(length, Size | Value)]
-    return _unchanged(x, traced[0]) if traced else x
-
-
-@array_function("x")
-def _unchanged(x: Value, beside: Size | Value) -> Value:
-    return x
+    if isinstance(x, Value) or not any(isinstance(length, Size | Value) for length in lengths):
+        return x
+    return constant_beside(as_array(x, "x"), lengths)
 
 
 def _repeated(x: Value, axis: int, count: Length, new_axis: int) -> Value:
@@ -172,7 +173,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
 def _pairs(name: str, setting: Any, ndim: int) -> list[tuple[Any, ...]]:
     """`setting`, broadcast to a pair for each axis."""
     rows = setting if _is_listed(setting) and all(map(_is_listed, setting)) else [setting]
-    pairs = [tuple(row) if _is_listed(row) else (row,) for row in rows]
+    pairs = [tuple(row) if _is_listed(row) else (_unboxed(row),) for row in rows]
     if len(pairs) not in (1, ndim) or any(len(pair) not in (1, 2) for pair in pairs):
         raise ShapeError(
             f"`{name}` must be a number, a pair (before, after), or such a pair for each of the {ndim} axes from first "
@@ -200,7 +201,7 @@ def _pad(x: Value, widths: list[tuple[Length, ...]], mode: str, fills: list[tupl
 def _fill(value: Any, dtype: np.dtype) -> Value:
     if isinstance(value, Value) and not value.ndim:
         return astype(value, dtype)
-    value = value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+    value = _unboxed(value)
     if not isinstance(value, int | float) or (dtype.kind == "i" and not -(2**63) <= value < 2**63):
         raise DataError(f"`constant_values` must hold numbers that {dtype} can hold, but got {value!r}.")
     return constant(value, dtype)

@@ -321,6 +321,11 @@ def test_plain_arrays_run_at_once():
     assert_close(ops.one_hot([[2, 0]]), np.array([[[0, 0, 1], [1, 0, 0]]]))
 
 
+@pytest.mark.parametrize("function", [np.split, np.roll, np.repeat, np.tile, np.pad])
+def test_a_count_may_be_an_array_without_axes(function):
+    assert_as_in_numpy(lambda x: function(x, np.array(3)), X)
+
+
 def test_one_hot_of_an_index_out_of_range():
     y, _ = nj.vjp(lambda i: ops.one_hot(i, 2), [-1, 1, 2], device="reference")
     assert y.tolist() == [[0, 0], [0, 1], [0, 0]]
