@@ -1,20 +1,25 @@
 """The convolution kernels that only some shapes reach, which the table's random cases would seldom draw."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nnjit as nj
+from nnjit.backends.cpu.kernels import images
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import choose
 from nnjit.graph import Node, Spec, placeholder
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
+from nnjit.ops.resize import Resize, ResizeGradient
 from nnjit.ops.window import Window
 from nnjit.testing import Case, cases
+from nnjit.testing.table import ROWS
 from nnjit.testing.table.images import drawn_window
-from tests.checks import check_op
+from tests.checks import assert_close, check_op
 
 PASSES = [Conv2d, Conv2dInputGradient, Conv2dWeightGradient]
 
@@ -23,6 +28,8 @@ def case_of(make, op_type, window, groups, batch, channels, filters):
     x, y = make.floats(batch, channels, *window.image), make.floats(batch, filters, *window.output)
     weight, bias = make.floats(filters, channels // groups, *window.size), make.floats(filters)
     arrays = {Conv2d: [x, weight, bias][: make.choice(2, 3)], Conv2dInputGradient: [y, weight]}.get(op_type, [y, x])
+    if op_type is Conv2dInputGradient and make.choice(False, True):
+        arrays.append(make.floats(channels))
     return Case(op_type(window, groups), arrays)
 
 
@@ -30,6 +37,13 @@ def winograd(make, op_type):
     padding = make.choice("same", "valid", (make.size(4, least=0), make.size(4, least=0)))
     window = Window.over((make.size(25, least=10), make.size(25, least=10)), 3, 1, padding, 1)
     return case_of(make, op_type, window, 1, make.size(9, least=3), make.size(70, least=12), make.size(90, least=12))
+
+
+def narrow(make, op_type):
+    """Winograd's products are at most one vector wide with AVX-512, whichever of the two counts is their width."""
+    window = Window.over((make.size(25, least=10), make.size(25, least=10)), 3, 1, 1, 1)
+    counts = make.choice(16, 12, 13, 14), make.choice(16, 14, 15, 34)
+    return case_of(make, op_type, window, 1, make.size(9, least=3), *make.choice(counts, counts[::-1]))
 
 
 def depthwise(make, op_type):
@@ -45,6 +59,24 @@ def test_matches_reference(recipe, op_type, dtype, data):
     node = Node(case.op, [placeholder(Spec(array.shape, array.dtype)) for array in case.arrays])
     assert choose(node, open_device("cpu"), Settings()).kernel.name.startswith(recipe.__name__)
     check_op(case, "cpu", gradient=False, threads=data.draw(st.integers(1, 3)))
+
+
+@pytest.mark.parametrize("op_type", PASSES)
+@given(data=st.data())
+def test_narrow_products_match_reference(op_type, dtype, data):
+    case = data.draw(cases(lambda make: narrow(make, op_type), dtype))
+    check_op(case, "cpu", gradient=False, threads=data.draw(st.integers(1, 3)))
+
+
+@pytest.mark.parametrize("op_type", [Conv2dInputGradient, Resize, ResizeGradient])
+@given(data=st.data())
+def test_large_images_are_cut_into_bands(op_type, data):
+    """With an epilogue, which must find each band."""
+    op, arrays = data.draw(cases(ROWS[op_type], "float32"))
+    limit = data.draw(st.sampled_from([1, 1000, 4000]))
+    with mock.patch.object(images, "LARGEST_BAND_BYTES", limit):
+        ours, theirs = (nj.function(lambda *xs: op(*xs) + 1, name)(*arrays) for name in ("cpu", "reference"))
+    assert_close(ours, theirs)
 
 
 def test_winograd_keeps_a_nan_or_a_huge_value_to_the_windows_that_cover_it():

@@ -6,17 +6,20 @@ gradient multiplies by the transposed filters and adds each window's result back
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from nnjit.backends.cpu.kernels.elementwise import any_formula, epilogue_of_samples
+from nnjit.backends.cpu.kernels.elementwise import any_formula
 from nnjit.backends.cpu.kernels.gemm import Product, multiply
 from nnjit.backends.cpu.kernels.gemm_shards import cost, launch_products, new_panel
 from nnjit.backends.cpu.kernels.images import (
+    Band,
     cached_images,
     copy_interior,
     corner_offsets,
-    each_threads_images,
+    each_threads_bands,
+    epilogue_of_band,
     padded_images,
     start_sums,
     tap_offsets,
@@ -26,6 +29,7 @@ from nnjit.backends.cpu.program import CpuProgram, Launch, chunks
 from nnjit.backends.layouts import images_by_filters, images_by_images
 from nnjit.backends.registry import Call, kernel
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
+from nnjit.ops.window import Window
 
 
 def _launch_groups(
@@ -66,33 +70,47 @@ def tiled_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     precompile_variants(program, call)
     cotangent, weight, *bias, gradient = call.stored
     window, groups, channels, filters = call.op.window, call.op.groups, gradient.shape[-1], weight.shape[-1]
-    at_once = min(len(gradient), cached_images(gradient))
+    at_once, line = min(len(gradient), cached_images(gradient)), window.padded[1] * channels
     corners, taps = corner_offsets(window, at_once, channels), tap_offsets(window, channels, groups)
     depths = filters // groups
     pixels, depth_offsets = np.arange(len(corners)) * filters, np.arange(depths)
     # Taps that are neighbours in the image make one wide product.
     run = channels * window.size[1] if groups == window.dilation[1] == 1 else channels // groups
 
-    def products(images: slice, sums: np.ndarray) -> Iterator[Product]:
-        a, b, c = cotangent[images].reshape(-1), weight.reshape(-1), sums.reshape(-1)
-        whole = Product(a, pixels, depth_offsets, b, 1, filters, c, corners, run, c[:0], accumulates=True)
+    def products(images: slice, top: int, sums: np.ndarray) -> Iterator[Product]:
+        """Those that add to `sums`, which holds the lines of the padded images from `top` on."""
+        b, c, step = weight.reshape(-1), sums.reshape(-1), window.stride[0]
+        whole = Product(c[:0], pixels, depth_offsets, b, 1, filters, c, corners, run, c[:0], accumulates=True)
         for group, index in np.ndindex(groups, len(taps) // run):
+            tap = int(taps[index * run]) - top * line
+            first, end = (max(0, -((tap // line - edge) // step)) for edge in (0, sums.shape[1]))
+            a = cotangent[images, first:end].reshape(-1)
             yield whole.rows(slice(0, len(a) // filters))._replace(
                 a=a[group * depths :],
                 b=b[index * run * filters + group * depths :],
-                c=c[taps[index * run] + group * channels // groups :],
+                c=c[tap + first * step * line + group * channels // groups :],
             )
 
-    def shard(pieces: list[slice]) -> Iterator[Launch]:
+    def shard(bands: list[Band]) -> Iterator[Launch]:
         panel, is_padded = new_panel(program, gradient.dtype), window.padded != window.image
-        padded = program.scratch((at_once * is_padded, *window.padded, channels), gradient.dtype)
-        for images in pieces:
-            sums = padded[: images.stop - images.start] if is_padded else gradient[images]
+        windows = [_within(window, band.lines) for band in bands]
+        tallest = max(own.padded[0] for own in windows)
+        padded = program.scratch((at_once * is_padded, tallest, window.padded[1], channels), gradient.dtype)
+        for band, own in zip(bands, windows, strict=True):
+            sums = padded[: len(gradient[band]), : own.padded[0]] if own.padded != own.image else gradient[band]
+            top = band.lines.start + window.before[0] - own.before[0]
             yield start_sums(sums, *bias)
-            yield from ((multiply, product, panel) for product in products(images, sums))
-            if is_padded:
-                yield copy_interior(window, sums, gradient[images])
-            yield from epilogue_of_samples(call, images)
+            yield from ((multiply, product, panel) for product in products(band.images, top, sums))
+            if own.padded != own.image:
+                yield copy_interior(own, sums, gradient[band])
+            yield from epilogue_of_band(call, band)
 
-    one_image = sum(map(cost, products(slice(0, 1), gradient)))
-    program.launch_shards(map(shard, each_threads_images(program, gradient, len(gradient) * one_image)))
+    one_image = sum(map(cost, products(slice(0, 1), window.before[0], gradient)))
+    program.launch_shards(map(shard, each_threads_bands(program, gradient, len(gradient) * one_image)))
+
+
+def _within(window: Window, lines: slice) -> Window:
+    """The window's image and padding for a band of lines. Part of an image needs no padding above or below."""
+    if (height := lines.stop - lines.start) == window.image[0]:
+        return window
+    return replace(window, image=(height, window.image[1]), before=(0, window.before[1]), after=(0, window.after[1]))

@@ -45,13 +45,17 @@ def _sum_moments(factors: np.ndarray, x: np.ndarray, squares: bool, work: Work) 
 
 @njit
 def _find_statistics(x: np.ndarray, work: Work) -> None:
-    """Set the mean, and the scale to 1 / std. The first pass finds the center, and the second measures from it."""
+    """Set the mean, and the scale to 1 / std.
+
+    The first pass measures from 0. If a mean is large enough to cancel digits of a variance, a second measures from it.
+    """
     count = len(x) * work.group_size
     clear(work.offset)
     for _ in range(2):
         for channel in range(x.shape[1]):
             work.center[channel], work.offset[channel] = work.offset[channel], 0
         _sum_moments(x, x, True, work)
+        is_accurate = True
         for start in range(0, x.shape[1], work.group_size):
             mean = mean_square = 0.0
             for channel in range(start, start + work.group_size):
@@ -59,9 +63,12 @@ def _find_statistics(x: np.ndarray, work: Work) -> None:
                 mean, mean_square = mean + first, mean_square + second
             mean, mean_square = mean / count, mean_square / count
             variance = mean_square - mean * mean
+            is_accurate &= mean * mean <= variance < np.inf
             scale = 1 / np.sqrt(select(variance < 0, 0.0, variance) + work.eps)
             for channel in range(start, start + work.group_size):
                 work.offset[channel], work.scale[channel] = mean, scale
+        if is_accurate:
+            break
 
 
 @njit

@@ -1,15 +1,20 @@
 """What convolution and pooling do with channels-last images: share them out, pad them, and find their windows."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.kernels.copy import clear
+from nnjit.backends.cpu.kernels.elementwise import epilogue
 from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
 from nnjit.backends.cpu.simd import lanes_of, load, store
+from nnjit.backends.registry import Call
 from nnjit.backends.strides import offsets
 from nnjit.ops.window import Window
+
+LARGEST_BAND_BYTES = 2 * CACHED_BYTES
 
 
 @njit
@@ -54,6 +59,35 @@ def cached_images(images: np.ndarray) -> int:
 def each_threads_images(program: CpuProgram, images: np.ndarray, nanoseconds: float) -> list[list[slice]]:
     """A part of the batch for each thread, in pieces that stay in cache from one launch to the next."""
     return [chunks(part, cached_images(images)) for part in program.split(len(images), nanoseconds)]
+
+
+class Band(NamedTuple):
+    """A contiguous part of a batch: some whole images, or some lines of one."""
+
+    images: slice
+    lines: slice
+
+
+def each_threads_bands(program: CpuProgram, images: np.ndarray, nanoseconds: float) -> list[list[Band]]:
+    """`each_threads_images`, but it cuts images that are too few to go round, or too large for the cache."""
+    count, height = images.shape[:2]
+    if count >= program.shard_count(nanoseconds) and images[0].nbytes <= LARGEST_BAND_BYTES:
+        shards = each_threads_images(program, images, nanoseconds)
+        return [[Band(piece, slice(0, height)) for piece in pieces] for pieces in shards]
+
+    def bands(part: slice) -> Iterator[Band]:
+        for image in range(part.start // height, -(-part.stop // height)):
+            own = slice(max(part.start - image * height, 0), min(part.stop - image * height, height))
+            for lines in chunks(own, max(1, LARGEST_BAND_BYTES // images[0, 0].nbytes)):
+                yield Band(slice(image, image + 1), lines)
+
+    return [list(bands(part)) for part in program.split(count * height, nanoseconds)]
+
+
+def epilogue_of_band(call: Call, band: Band) -> Iterator[Launch]:
+    y = call.stored[-1]
+    start = (band.images.start * y.shape[1] + band.lines.start) * y[0, 0].size
+    return epilogue(call, slice(start, start + y[band].size))
 
 
 def padded_images(program: CpuProgram, window: Window, x: np.ndarray) -> np.ndarray:

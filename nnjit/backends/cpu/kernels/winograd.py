@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.cpu.kernels.elementwise import CACHE_LINE, any_formula, epilogue
-from nnjit.backends.cpu.kernels.gemm import Product, multiply
+from nnjit.backends.cpu.kernels.gemm import Product
 from nnjit.backends.cpu.kernels.gemm_shards import NANOSECONDS_A_VECTOR_STEP, new_panel
+from nnjit.backends.cpu.kernels.narrow_gemm import product_of_columns, product_of_rows
 from nnjit.backends.cpu.kernels.reduce import launch_sum
 from nnjit.backends.cpu.kernels.winograd_transforms import (
     Planes,
@@ -82,7 +83,7 @@ def _plane_length(elements: int) -> int:
 
 
 def _as_planes(values: np.ndarray) -> Planes:
-    return Planes(values, np.arange(PLANES) * (len(values) // PLANES))
+    return Planes(values, len(values) // PLANES)
 
 
 def _new_planes(program: CpuProgram, elements: int, dtype: np.dtype) -> Planes:
@@ -91,7 +92,7 @@ def _new_planes(program: CpuProgram, elements: int, dtype: np.dtype) -> Planes:
 
 def _plane_products(a: Planes, a_offsets: Sequence[np.ndarray], b: Planes, c: Planes, width: int) -> Product:
     rows, depths = a_offsets
-    strides = (len(a.values) // PLANES, len(b.values) // PLANES, len(c.values) // PLANES)
+    strides = a.step, b.step, c.step
     first = Product(
         a.values, rows, depths, b.values, width, 1, c.values, np.arange(len(rows)) * width, width, c.values[:0]
     )
@@ -126,7 +127,7 @@ def _convolve(program: CpuProgram, call: Call, padding: Sequence[int], gather: A
         panel, bias = new_panel(program, y.dtype), biases[0] if biases else product.bias
         for piece in pieces:
             yield gather_inputs, inputs._replace(first=piece.start, end=piece.stop), left
-            yield multiply, product.rows(slice(0, piece.stop - piece.start)), panel
+            yield product_of_rows(product.rows(slice(0, piece.stop - piece.start)), panel)
             yield scatter_outputs, sums, bias, outputs._replace(first=piece.start, end=piece.stop)
             yield from epilogue(call, slice(start_of(piece.start), start_of(piece.stop)))
 
@@ -169,7 +170,7 @@ def winograd_conv_weight_gradient(program: CpuProgram, call: Call) -> None:
             yield gather_inputs, inputs._replace(first=piece.start, end=piece.stop), left
             yield gather_outputs, outputs._replace(first=piece.start, end=piece.stop), right
             terms = product.depths(slice(0, piece.stop - piece.start))
-            yield multiply, terms._replace(accumulates=piece is not pieces[0]), panel
+            yield product_of_columns(terms._replace(accumulates=piece is not pieces[0]), panel)
 
     program.launch_shards(map(shard, shards, partials))
     sums = partials[0] if len(shards) == 1 else program.scratch(partials.shape[1:], x.dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.intrinsics import prefetch, select
+from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch, select
 from nnjit.backends.cpu.simd import AHEAD, filled, lanes_of, load, store, store_ahead
 
 
@@ -26,7 +26,7 @@ class Squares(NamedTuple):
 
 class Planes(NamedTuple):
     values: np.ndarray  # flat
-    starts: np.ndarray  # of each. Given a stride instead, LLVM keeps 16 counters, which do not fit in registers.
+    step: int  # from one plane to the next
 
 
 @njit
@@ -86,37 +86,65 @@ def _cell(image: np.ndarray, start: int, channel: int, count: int) -> Any:
 
 
 @njit
-def _plane_cell(values: np.ndarray, start: int, at: int, count: int) -> Any:
-    return load(values, start + at, count)
+def _cells(image: np.ndarray, starts: np.ndarray, channel: int, count: int) -> Any:
+    a, b, c, d = starts[0], starts[1], starts[2], starts[3]
+    return (
+        _cell(image, a, channel, count),
+        _cell(image, b, channel, count),
+        _cell(image, c, channel, count),
+        _cell(image, d, channel, count),
+    )
 
 
-def _reader(read: Callable[..., Any]) -> Callable[..., Any]:
-    """Reads whose results go unused are dropped."""
-
-    @njit
-    def read_row(array: np.ndarray, starts: np.ndarray, at: int, count: int) -> Any:
-        a, b, c, d = starts[0], starts[1], starts[2], starts[3]
-        return (
-            read(array, a, at, count),
-            read(array, b, at, count),
-            read(array, c, at, count),
-            read(array, d, at, count),
-        )
-
-    @njit
-    def read_square(array: np.ndarray, starts: np.ndarray, at: int, count: int) -> Any:
-        a, b, c, d = starts[0:], starts[4:], starts[8:], starts[12:]
-        return (
-            read_row(array, a, at, count),
-            read_row(array, b, at, count),
-            read_row(array, c, at, count),
-            read_row(array, d, at, count),
-        )
-
-    return read_square
+@njit
+def _next(at: int, step: int) -> int:
+    """at + step, hidden from LLVM. It would keep a counter for each of 16 cells, which do not fit in registers."""
+    return not_unrolled(at + step)
 
 
-_read_image, _read_planes = _reader(_cell), _reader(_plane_cell)
+@njit
+def _read_row(array: np.ndarray, a: int, step: int, count: int) -> Any:
+    b = _next(a, step)
+    c = _next(b, step)
+    return load(array, a, count), load(array, b, count), load(array, c, count), load(array, c + step, count)
+
+
+@njit
+def _read_grid(array: np.ndarray, a: int, down: int, across: int, count: int) -> Any:
+    """Four rows of four evenly spaced vectors. Reads whose results go unused are dropped."""
+    b = _next(a, down)
+    c = _next(b, down)
+    return (
+        _read_row(array, a, across, count),
+        _read_row(array, b, across, count),
+        _read_row(array, c, across, count),
+        _read_row(array, _next(c, down), across, count),
+    )
+
+
+@njit
+def _read_square(image: np.ndarray, starts: np.ndarray, channel: int, count: int) -> Any:
+    if starts[0] >= 0 and starts[15] >= 0:  # all of it lies within the image
+        return _read_grid(image, starts[0] + channel, starts[4] - starts[0], starts[1] - starts[0], count)
+    return (
+        _cells(image, starts[0:], channel, count),
+        _cells(image, starts[4:], channel, count),
+        _cells(image, starts[8:], channel, count),
+        _cells(image, starts[12:], channel, count),
+    )
+
+
+@njit
+def _write_row(planes: Planes, a: int, count: int, row: Any) -> int:
+    """Write to four planes in turn, and give the same place in the next."""
+    b = _next(a, planes.step)
+    c = _next(b, planes.step)
+    d = _next(c, planes.step)
+    store(planes.values, a, count, row[0])
+    store(planes.values, b, count, row[1])
+    store(planes.values, c, count, row[2])
+    store(planes.values, d, count, row[3])
+    return _next(d, planes.step)
 
 
 def _gatherer(transform: Callable[..., Any]) -> Callable[..., None]:
@@ -131,10 +159,11 @@ def _gatherer(transform: Callable[..., Any]) -> Callable[..., None]:
                 count = channels - channel
                 for cell in 0, 1, 4, 5:  # these of all squares cover the image
                     prefetch(source, starts[cell] + channel + AHEAD)
-                results = both_ways(_read_image(source, starts, channel, count), filled(source, 0.5))
-                for i in range(4):
-                    for j in range(4):
-                        store(planes.values, planes.starts[4 * i + j] + row * channels + channel, count, results[i][j])
+                results = both_ways(_read_square(source, starts, channel, count), filled(source, 0.5))
+                a = row * channels + channel
+                b = _write_row(planes, a, count, results[0])
+                c = _write_row(planes, b, count, results[1])
+                _write_row(planes, _write_row(planes, c, count, results[2]), count, results[3])
             image, square = (image, square + 1) if square + 1 < len(squares.cells) else (image + 1, 0)
 
     return gather
@@ -150,7 +179,7 @@ def _scatterer(transform: Callable[..., Any], side: int) -> Callable[..., None]:
             target, starts = squares.images[np.uint64(image)], squares.cells[np.uint64(square)]
             for channel in range(0, channels, lanes_of(target)):
                 count = channels - channel
-                sums = _read_planes(planes.values, planes.starts, row * channels + channel, count)
+                sums = _read_grid(planes.values, row * channels + channel, 4 * planes.step, planes.step, count)
                 results = both_ways(sums, filled(target, 0.5))
                 shift = load(bias, channel, count) if len(bias) else filled(target, 0)
                 for i in range(side):
