@@ -17,7 +17,7 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import REGISTER_BYTES, VECTOR_UNIT
 from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch
-from nnjit.backends.cpu.simd import lanes_of, load, store
+from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.cpu.tile import add_row, multiply_add, row_starts, transpose_square, write_tile, zero_tile
 
 PANEL_VECTORS = len(VECTOR_UNIT.tile_rows)
@@ -110,6 +110,8 @@ def _packed(p: Product, start: int, depth: int, width: int, panel: np.ndarray) -
     lanes = lanes_of(panel)
     step = (width + lanes - 1) // lanes * lanes
     if p.b_column_step != 1:
+        for k in range(depth * (width < step)):  # stale lanes could hold subnormals, which multiply slowly
+            store(panel, (k + 1) * step - lanes, lanes, filled(panel, 0))
         for n in range(0, width, lanes):
             for k in range(0, depth, lanes):
                 b_at = (start + n * p.b_column_step + k, p.b_column_step)
