@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
-from nnjit.backends.layouts import Layouts, natural
+from nnjit.backends.layouts import CHANNELS_LAST, Layouts, natural
 from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
 from nnjit.compiler.passes.hoist import hoisted_order
 from nnjit.compiler.passes.place import Location
 from nnjit.errors import DeviceError
-from nnjit.graph import Graph, Layout, Node, Ref, Value
+from nnjit.graph import Graph, Layout, Node, Ref, Value, scope
 from nnjit.graph.trace import tracing
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.jumps import Slot
@@ -82,7 +82,17 @@ def _lay_out(
             step = step._replace(output_layouts=[slots[node.op]])
         return record(Node(node.op, list(map(lying, inputs, step.input_layouts))), step)
 
-    return graph.rewrite(rule), steps
+    def for_the_caller(output: Value) -> Value:
+        """Callers get row-major arrays, and NumPy is many times slower than a kernel at reordering images."""
+        is_channels_last = layouts[output] in (CHANNELS_LAST, (0, 2, 1))
+        if not (is_channels_last and output.node.device == "cpu" and output.dtype.kind == "f"):
+            return output
+        with scope(*output.node.scope):
+            return lying(output, natural(output.ndim))
+
+    with tracing():
+        new = graph.replay(rule)
+        return graph.image(new | {output: for_the_caller(new[output]) for output in graph.outputs}), steps
 
 
 def preferred_location(value: Value, graph: Graph, settings: Settings) -> Location:
