@@ -146,7 +146,9 @@ def _window(
 
 
 def _along_rows(pool: Callable[..., Value], x: Value, ceil_mode: bool, **settings: Any) -> Value:
-    settings = {name: along_row(name, value) for name, value in settings.items() if (name, value) != ("stride", None)}
+    if settings["stride"] is None:
+        del settings["stride"]
+    settings = {name: along_row(name, value) for name, value in settings.items()}
     return as_sequences(pool(as_images(x), ceil_mode=ceil_mode, **settings))
 
 
