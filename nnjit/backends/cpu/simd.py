@@ -1,7 +1,7 @@
 """One SIMD register as a Numba type, for loops that are too short or too irregular for LLVM to vectorise.
 
 Loads and stores take a flat index and a count of valid elements, and touch nothing past that count. Vectors
-take `+`, `-`, `*` and comparisons; the masks that those give take `&`, `|` and `select`.
+take `+`, `-`, `*`, `/` and comparisons; the masks that those give take `&`, `|` and `select`.
 """
 
 import operator
@@ -101,6 +101,7 @@ def _define(function: Callable[..., Any], emit: Callable[..., ir.Value], compare
 _define(operator.add, ir.IRBuilder.fadd)
 _define(operator.sub, ir.IRBuilder.fsub)
 _define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.fdiv)
 _define(operator.and_, ir.IRBuilder.and_)
 _define(operator.or_, ir.IRBuilder.or_)
 _define(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), compares=True)

@@ -1,13 +1,14 @@
 """Attention for one query at a time, as in generating text: too few for a block, or for packing the keys to pay."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
+from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.intrinsics import larger, select
+from nnjit.backends.cpu.kernels.attention.exp import exp_of_lanes
 from nnjit.backends.cpu.kernels.attention.heads import (
     Heads,
     Problem,
@@ -17,7 +18,6 @@ from nnjit.backends.cpu.kernels.attention.heads import (
     reach_of,
     shares,
 )
-from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store, sum_of_lanes
@@ -54,34 +54,31 @@ def _mix(value: Heads, head: int, weights: np.ndarray, factor: float, row: np.nd
         store(row, i, rest, total * filled(row, factor))
 
 
-@functools.cache
-def _attend_singly(dtype: np.dtype) -> Any:
-    exp, zero, one, hidden = library(dtype)["exp"], dtype.type(0), dtype.type(1), dtype.type(-np.inf)
+@njit
+def _exponentiate(scores: np.ndarray, count: int) -> Any:
+    """The first `count` scores become exp(score - the largest). Returns 1 / their total, or 0 if all are hidden."""
+    lanes, number = lanes_of(scores), scores.dtype.type
+    top, totals = number(-np.inf), filled(scores, 0)
+    for key in range(count):
+        top = larger(top, scores[key])
+    tops = filled(scores, select(top == -np.inf, number(0), top))
+    store(scores, count, lanes, filled(scores, -np.inf))  # fills the last vector
+    for at in range(0, count, lanes):
+        powers = exp_of_lanes(load(scores, at, lanes) - tops)
+        store(scores, at, lanes, powers)
+        totals = totals + powers
+    total = sum_of_lanes(totals)
+    return select(total == 0, number(0), number(1) / total)
 
-    @njit(sums=True)
-    def total_of(weights: np.ndarray) -> Any:
-        total = zero
-        for key in range(len(weights)):
-            total += weights[key]
-        return total
 
-    @njit
-    def attend_singly(p: Problem, first_head: int, end_head: int, scratch: np.ndarray, output: Heads) -> None:
-        for head in range(first_head, end_head):
-            reach = reach_of(p, head)
-            for query in range(p.query.rows):
-                weights, top = scratch[: max(0, min(reach.keys, query + reach.ahead))], hidden
-                _score(p, head, query, reach.scale, weights)
-                for key in range(len(weights)):
-                    top = larger(top, weights[key])
-                top = select(top == hidden, zero, top)
-                for key in range(len(weights)):
-                    is_negligible = weights[key] - top < p.negligible
-                    weights[key] = select(is_negligible, zero, exp(select(is_negligible, zero, weights[key] - top)))
-                total, row = total_of(weights), output.data[output.starts[head] + query * output.step :]
-                _mix(p.value, head, weights, select(total == 0, zero, one / total), row)
-
-    return attend_singly
+@njit
+def attend_singly(p: Problem, first_head: int, end_head: int, weights: np.ndarray, output: Heads) -> None:
+    for head in range(first_head, end_head):
+        reach = reach_of(p, head)
+        for query in range(p.query.rows):
+            seen, row = max(0, min(reach.keys, query + reach.ahead)), output.starts[head] + query * output.step
+            _score(p, head, query, reach.scale, weights[:seen])
+            _mix(p.value, head, weights[:seen], _exponentiate(weights, seen), output.data[row:])
 
 
 def _has_many_queries(op: Attention, specs: Sequence[Spec], device: Any, settings: Settings) -> str | None:
@@ -98,6 +95,6 @@ def few_queries_attention(program: CpuProgram, call: Call) -> None:
     p, output = problem_of(call.op, call.op.operands(call.inputs)), heads_of(call.output, call.output)
     dtype = call.output.dtype
     program.launch_shards(
-        [(_attend_singly(dtype), p, part.start, part.stop, program.scratch((p.key.rows,), dtype), output)]
+        [(attend_singly, p, part.start, part.stop, program.scratch((p.key.rows + lanes(dtype),), dtype), output)]
         for part in shares(program, p, 2)
     )

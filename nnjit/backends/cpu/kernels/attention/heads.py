@@ -1,6 +1,5 @@
 """What the attention kernels are told of their operands, and which keys a query sees."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,7 +38,6 @@ class Problem(NamedTuple):
     group: int  # how many heads in a row share their keys and values
     causal: bool
     scale: Any
-    negligible: Any  # a score this far below the largest has a weight of 0, and not one whose products are subnormal
     threshold: int
     kept_scale: Any
 
@@ -68,7 +66,6 @@ def problem_of(op: Attending, x: Operands[np.ndarray]) -> Problem:
         group=x.query.shape[1] // x.key.shape[1],
         causal=op.causal,
         scale=dtype.type(op.scale),
-        negligible=dtype.type(math.log(np.finfo(dtype).tiny) / 2),
         threshold=op.threshold,
         kept_scale=dtype.type(op.kept_scale),
     )
