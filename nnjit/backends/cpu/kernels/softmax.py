@@ -7,7 +7,8 @@ import numpy as np
 
 from nnjit.backends import layouts
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.intrinsics import select
+from nnjit.backends.cpu.intrinsics import larger
+from nnjit.backends.cpu.kernels.reduce import BLOCK
 from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.registry import Call, kernel
@@ -15,6 +16,17 @@ from nnjit.backends.strides import as_matrix
 from nnjit.ops.softmax import Softmax
 
 NANOSECONDS_AN_ELEMENT = 3
+
+
+@njit(sums=True)
+def total_of(terms: np.ndarray) -> float:
+    total = 0.0
+    for start in range(0, len(terms), BLOCK):
+        block, partial = terms[start:], terms.dtype.type(0)
+        for i in range(min(BLOCK, len(terms) - start)):
+            partial += block[i]
+        total += partial
+    return total
 
 
 @functools.cache
@@ -28,16 +40,15 @@ def _softmax_rows(dtype: np.dtype) -> Any:
             logits, shifted = x[row * width :], y[row * width :]
             top = logits[0]
             for i in range(width):
-                top = select(logits[i] > top, logits[i], top)
+                top = larger(top, logits[i])
             for i in range(width):
                 shifted[i] = logits[i] - top
             largest[row] = top
         for i in range(len(y)):
             y[i] = exp(y[i])
         for row in range(len(x) // width):
-            logits, results, total = x[row * width :], y[row * width :], 0.0
-            for i in range(width):
-                total += results[i]
+            logits, results = x[row * width :], y[row * width : (row + 1) * width]
+            total = total_of(results)
             if logarithm:
                 top, log_total = largest[row], log(x.dtype.type(total))
                 for i in range(width):

@@ -8,6 +8,7 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import larger
 from nnjit.backends.cpu.kernels.reduce import BLOCK
+from nnjit.backends.cpu.kernels.softmax import total_of
 from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.registry import Call, kernel
@@ -15,17 +16,6 @@ from nnjit.backends.strides import flat
 from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy
 
 NANOSECONDS_AN_ELEMENT = 1.5
-
-
-@njit(sums=True)
-def _total(terms: np.ndarray) -> float:
-    total = 0.0
-    for start in range(0, len(terms), BLOCK):
-        block, partial = terms[start:], terms.dtype.type(0)
-        for i in range(min(BLOCK, len(terms) - start)):
-            partial += block[i]
-        total += partial
-    return total
 
 
 @functools.cache
@@ -50,7 +40,7 @@ def _cross_entropy_rows(dtype: np.dtype) -> Any:
                 block[i] = exp(block[i])
             for row in range(first, end):
                 terms = y[row * width : (row + 1) * width]
-                total = number(_total(terms))
+                total = number(total_of(terms))
                 if 0 <= labels[row] < width:
                     losses[row] = log(total) - losses[row]
                 scale = number(1) / total
