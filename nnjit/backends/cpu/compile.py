@@ -36,18 +36,15 @@ _entries: dict[Hashable, int] = {}
 _owners: list[object] = []  # of the code
 
 
-def njit(
-    function: Callable[..., Any] | None = None, *, sums: bool = False, inlined: bool = True, **options: Any
-) -> Any:
+def njit(function: Callable[..., Any] | None = None, *, sums: bool = False, **options: Any) -> Any:
     """`numba.njit` with the flags that kernels and their helpers need.
 
     Without Numba's runtime they cannot allocate. Full `fastmath` would remove NaN checks, so they get only
-    fused multiply-adds and, with `sums`, the freedom to reorder additions. A large helper with several callers
-    compiles faster if it is not `inlined`, but LLVM then vectorises its loops with at most 256 bits.
+    fused multiply-adds and, with `sums`, the freedom to reorder additions.
     """
     fastmath = {"contract", "reassoc"} if sums else {"contract"}
-    flags = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": inlined}
-    decorate = numba.njit(fastmath=fastmath, _nrt=False, **flags, **options)
+    flags = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    decorate = numba.njit(fastmath=fastmath, _nrt=False, **flags | options)
     return decorate(function) if function else decorate
 
 

@@ -49,7 +49,7 @@ def transposed(m: Matrix) -> Matrix:
     return Matrix(m.data, m.columns, m.rows, 1)
 
 
-@njit(inlined=False)
+@njit(forceinline=False)  # it has several callers, and compiles slowly
 def multiply(a: Matrix, b: Matrix, c: Matrix, adds: bool) -> None:
     """c = a @ b in the first rows of `c`, or c += a @ b. Only `a` may be transposed."""
     tile_width, c_rows = TILE_VECTORS * lanes_of(c.data), c.rows[: len(a.rows)]
@@ -68,7 +68,7 @@ def multiply(a: Matrix, b: Matrix, c: Matrix, adds: bool) -> None:
                     write_tile(tile, c.data, c_rows, row, column, tile_width, False)
 
 
-@njit(inlined=False)
+@njit(forceinline=False)  # it has several callers, and compiles slowly
 def _transpose(source: np.ndarray, source_at: tuple, target: np.ndarray, target_at: tuple, size: tuple) -> None:
     """Each `at` is a matrix's (start, step between rows), and `size` is the source's."""
     for i in range(0, size[0], lanes_of(source)):
