@@ -130,15 +130,20 @@ def atomic_read(_: Any, array: Any, index: Any) -> Any:
     return instruction(types.int64(array, types.int64), emit)
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to bring an element into the second-level cache. Any index is harmless."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, array: Any, index: Any) -> Any:
+        def emit(builder: ir.IRBuilder, array: Memory, index: ir.Value) -> None:
+            address = builder.bitcast(array.address(index), ir.IntType(8).as_pointer())
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(locality), INT32(1))
 
-    def emit(builder: ir.IRBuilder, array: Memory, index: ir.Value) -> None:
-        address = builder.bitcast(array.address(index), ir.IntType(8).as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+        return instruction(types.void(array, types.int64), emit)
 
-    return instruction(types.void(array, types.int64), emit)
+    return prefetch
+
+
+# Start to bring an element into the second-level cache, or into the first. Any index is harmless.
+prefetch, prefetch_near = _prefetcher(2), _prefetcher(3)
 
 
 @intrinsic

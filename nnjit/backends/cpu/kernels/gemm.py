@@ -16,7 +16,7 @@ import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import REGISTER_BYTES, VECTOR_UNIT
-from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch
+from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch, prefetch_near
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.cpu.tile import add_row, multiply_add, row_starts, transpose_square, write_tile, zero_tile
 
@@ -25,6 +25,7 @@ DEPTH = 256
 PANEL_BYTES = DEPTH * PANEL_VECTORS * REGISTER_BYTES
 ROW_BLOCK, COLUMN_BLOCK = 264, 512  # blocks of `a` and `c` that share the second-level cache
 LARGE_BYTES = 512 * 1024  # of a `b` that the second-level cache will not hold
+TERMS_AHEAD = 6  # how early a tile sends for the elements of a transposed `a`
 ROW_MULTIPLE = 24  # of every tile's height
 
 
@@ -78,6 +79,7 @@ def _sweeper(vectors: int) -> Callable[..., None]:
             narrower(p, a, c, block, panel, panel_step)
             return
         a_depths, strip = p.a_depths[block.first_depth :], 0
+        a_step = a_depths[1] - a_depths[0] if block.depth > 1 else 0
         for row in range(block.first_row, block.end_row, rows):
             tile = zero_tile(panel, rows, vectors)
             a_starts = row_starts(tile, p.a_rows, row)
@@ -86,6 +88,11 @@ def _sweeper(vectors: int) -> Callable[..., None]:
                     prefetch(p.b, block.ahead + k * p.b_depth_step + strip * lanes_of(panel))
                     tile = multiply_add(tile, a, a_starts, not_unrolled(a_depths[k]), panel, k * panel_step)
                 strip += 1
+            elif vectors == 4 and a_step >= lanes_of(panel):  # else the tile would wait for a cache line at each term
+                for k in range(block.depth):
+                    a_depth = not_unrolled(a_depths[k])
+                    prefetch_near(a, a_starts[-1] + TERMS_AHEAD * a_step + a_depth)
+                    tile = multiply_add(tile, a, a_starts, a_depth, panel, k * panel_step)
             else:
                 for k in range(block.depth):
                     # Unrolled, the loads of two steps are gathered together and push the tile out of the registers.
