@@ -102,9 +102,10 @@ class Recurrent(Lookup, saved_as="op.recurrent"):
     def gradient(self, node: Node, cotangents: Sequence[Value]) -> list[Value | None]:
         x, weight_ih, weight_hh, bias_ih, _, first, lengths = self.split(node.inputs)
         residuals, ragged = node.outputs[-self.residual_count :], [] if lengths is None else [lengths]
-        results = RecurrentGradient(self.cell, self.reverse)(weight_hh, *cotangents, *residuals, *ragged)
-        dproducts, dfirst = results[: -len(first)], results[-len(first) :]
-        dbiases = [sum_to(each, bias_ih.shape) for each in dproducts]
+        backward = RecurrentGradient(self.cell, self.reverse)
+        results = backward(weight_hh, *cotangents, *residuals, *ragged)
+        dproducts, totals, dfirst = backward.split_outputs(results)
+        dbiases = [sum_to(each, bias_ih.shape) for each in totals]
         input_gradient = RaggedInputGradient() if ragged else LinearInputGradient()
         weight_gradient = RaggedWeightGradient() if ragged else LinearWeightGradient()
         return [
@@ -131,9 +132,10 @@ class Recurrent(Lookup, saved_as="op.recurrent"):
 
 @dataclass(frozen=True)
 class RecurrentGradient(Op):
-    """(weight_hh, dy, *cotangents of the last state, *residuals[, lengths]) -> (*dproducts, *those of the first state)
+    """(weight_hh, dy, *dlast, *residuals[, lengths]) -> (*dproducts, *totals, *dfirst)
 
     `dproducts` are the cotangents of each step's products with the input and with the hidden state, or one for both.
+    `totals` are their sums over each sequence's steps. `dlast` and `dfirst` are the cotangents of the state.
     """
 
     cell: CellName
@@ -144,13 +146,18 @@ class RecurrentGradient(Op):
         (weight_hh, dy, *others), lengths = _with_lengths_apart(inputs, 4 + cell.states + cell.keeps)
         return GradientOperands(weight_hh, dy, others[: cell.states], others[cell.states :], lengths)
 
+    def split_outputs(self, outputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
+        count = CELLS[self.cell].products
+        return outputs[:count], outputs[count : 2 * count], outputs[2 * count :]
+
     def infer(self, *inputs: Spec) -> list[Spec]:
         weight_hh, dy, dstate, residuals, lengths = self.split(inputs)
         require_floats(weight_hh, dy)
         require_sequences(dy, lengths)
         if (given := (dy, dstate, residuals)) != (expected := _specs(self.cell, dy, weight_hh)):
             raise ShapeError(f"expected cotangents and residuals like {expected}, but got {given}")
-        return [*[residuals[1]] * CELLS[self.cell].products, *dstate]
+        gates, count = residuals[1], CELLS[self.cell].products
+        return [*[gates] * count, *[gates.with_shape(gates.shape[::2])] * count, *dstate]
 
     def decompose(self, *inputs: Array) -> tuple[Array, ...]:
         weight_hh, dy, dlast, residuals, lengths = self.split(inputs)
@@ -161,7 +168,7 @@ class RecurrentGradient(Op):
             return [dproducts[-1] @ weight_hh + dh, *others], dproducts
 
         dfirst, dproducts = _over_real_steps(step, dlast, [dy, *residuals], is_real, not self.reverse)
-        return *dproducts, *dfirst
+        return *dproducts, *(each.sum(1) for each in dproducts), *dfirst
 
     reference = decompose
 

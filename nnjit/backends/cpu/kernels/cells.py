@@ -58,7 +58,7 @@ def copy(source: Vector, target: Vector, count: int) -> None:
 
 
 @njit
-def _add(source: Vector, target: Vector, count: int) -> None:
+def add(source: Vector, target: Vector, count: int) -> None:
     for j in range(0, count, lanes_of(source)):
         store(target, j, count - j, load(target, j, count - j) + load(source, j, count - j))
 
@@ -69,7 +69,7 @@ def _lstm(maths: _Maths) -> Passes:
     @njit
     def forward(gates: Vector, from_hidden: Vector, h: Vector, c: Vector, old_c: Vector) -> None:
         size = len(h)
-        _add(from_hidden, gates, 4 * size)
+        add(from_hidden, gates, 4 * size)
         apply_sigmoid(gates[: 2 * size])
         apply_tanh(gates[2 * size : 3 * size])
         apply_sigmoid(gates[3 * size :])
@@ -115,7 +115,7 @@ def _gru(maths: _Maths) -> Passes:
     @njit
     def forward(gates: Vector, from_hidden: Vector, h: Vector, _: Vector, hidden_n: Vector) -> None:
         size = len(h)
-        _add(from_hidden, gates, 2 * size)
+        add(from_hidden, gates, 2 * size)
         apply_sigmoid(gates[: 2 * size])
         for j in range(0, size, lanes_of(h)):
             n = size - j
@@ -153,7 +153,7 @@ def _elman(maths: _Maths, is_relu: bool) -> Passes:
 
     @njit
     def forward(y: Vector, from_hidden: Vector, h: Vector, _: Vector, __: Vector) -> None:
-        _add(from_hidden, y, len(h))
+        add(from_hidden, y, len(h))
         activate(y)
         copy(y, h, len(h))
 

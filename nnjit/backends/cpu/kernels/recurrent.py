@@ -13,7 +13,8 @@ import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import lanes
-from nnjit.backends.cpu.kernels.cells import cell_passes, copy
+from nnjit.backends.cpu.kernels.cells import add, cell_passes, copy
+from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.dense import tiled_linear
 from nnjit.backends.cpu.kernels.few_rows import MOST_ROWS, few_rows_linear
 from nnjit.backends.cpu.kernels.gemm_shards import NANOSECONDS_A_VECTOR_STEP
@@ -22,7 +23,7 @@ from nnjit.backends.cpu.kernels.ragged import launch_clearing, launch_ragged_pro
 from nnjit.backends.cpu.program import CpuProgram, Launch
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
-from nnjit.ops.cells import CellName
+from nnjit.ops.cells import CELLS, CellName
 from nnjit.ops.dense import Linear
 from nnjit.ops.recurrent import Recurrent, RecurrentGradient
 
@@ -131,7 +132,7 @@ def _forward_kernel(name: CellName, dtype: np.dtype) -> Any:
 
 @functools.cache
 def _backward_kernel(name: CellName, dtype: np.dtype) -> Any:
-    cell = cell_passes(name, dtype)[1]
+    cell, count_of_products = cell_passes(name, dtype)[1], CELLS[name].products
 
     @njit
     def recur_backward(
@@ -141,6 +142,7 @@ def _backward_kernel(name: CellName, dtype: np.dtype) -> Any:
         dlast: State,
         residuals: Residuals,
         dproducts: tuple[np.ndarray, np.ndarray],
+        totals: tuple[np.ndarray, np.ndarray],
         dfirst: State,
         group: State,
         starts: np.ndarray,
@@ -150,11 +152,15 @@ def _backward_kernel(name: CellName, dtype: np.dtype) -> Any:
         for start in range(0, len(share.rows), GROUP):
             rows, lengths = share.rows[start : start + GROUP], share.lengths[start : start + GROUP]
             _load_state(dlast, rows, group)
+            for n in range(len(rows)):
+                clear(totals[0][rows[n]]), clear(totals[1][rows[n]])
             for step in range(lengths[0] - 1, -1, -1):
                 count = _count_longer(lengths, step)
                 for n in range(count):
                     at = rows[n], lengths[n] - 1 - step if share.reverse else step
                     cell(group.h[n], group.c[n], dy[at], previous[at], gates[at], kept[at], dinput[at], dhidden[at])
+                    for which in range(count_of_products):
+                        add(dproducts[which][at], totals[which][at[0]], weight.depth)
                     starts[0, n] = (at[0] * dy.shape[1] + at[1]) * weight.depth
                     starts[1, n] = n * weight.width
                 add_product(dhidden, starts[0, :count], weight, group.h, starts[1, :count], step)
@@ -222,11 +228,11 @@ def recurrent_by_rows(program: CpuProgram, call: Call) -> None:
 def recurrent_gradient_by_rows(program: CpuProgram, call: Call) -> None:
     op: RecurrentGradient = call.op
     weight_hh, dy, dlast, saved, lengths = op.split(call.inputs)
-    dproducts, dfirst = call.outputs[: -len(dlast)], call.outputs[-len(dlast) :]
+    dproducts, totals, dfirst = op.split_outputs(call.outputs)
     if lengths is not None:
         launch_clearing(program, lengths, *dproducts)
     weight, recur = launch_packing(program, weight_hh, dy.shape[1]), _backward_kernel(op.cell, dy.dtype)
-    arrays = dy, _state(dlast), _residuals(*saved), (dproducts[0], dproducts[-1]), _state(dfirst)
+    arrays = dy, _state(dlast), _residuals(*saved), (dproducts[0], dproducts[-1]), (totals[0], totals[-1]), _state(dfirst)
 
     def launch(share: Share) -> Launch:
         group = program.scratch((2, min(GROUP, len(share.rows)), weight.width), dy.dtype)
