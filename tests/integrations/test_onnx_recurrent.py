@@ -25,4 +25,8 @@ def test_a_ragged_batch_with_nan_in_its_padding(kind, options):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_in_a_sequential(dtype):
     net = nj.Sequential(nj.GRU(5, output="sequence"), nj.LSTM(4, bidirectional=True, output="last"), nj.Linear(2))
-    assert_reproduces(nj.Model(net, (6, 3), dtype=dtype, device="reference", seed=0), floats(7, 6, 3).astype(dtype))
+    model = nj.Model(net, (6, 3), dtype=dtype, device="reference", seed=0)
+    scans = [
+        node for node in assert_reproduces(model, floats(7, 6, 3).astype(dtype)).graph.node if node.op_type == "Scan"
+    ]
+    assert [len(node.output) for node in scans] == [2, 2, 2]  # h and the outputs, or h and c: nothing for a gradient

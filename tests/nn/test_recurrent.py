@@ -7,9 +7,13 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends.cpu.kernels.recurrent import GROUP
+from nnjit.backends.device import Settings
+from nnjit.compiler import new_engine
 from nnjit.ops.cells import CELLS
+from nnjit.ops.feed import Record
 from nnjit.ops.recurrent import Recurrent, RecurrentGradient
 from nnjit.testing import Case
+from nnjit.testing.comparison import traced
 from tests.checks import assert_close, check_op, gradcheck
 from tests.nets import floats
 
@@ -189,6 +193,16 @@ def test_the_activations_of_a_layer_that_also_gives_its_state():
     (y, state), (predicted, h) = model.activations([x, LENGTHS])["rnn"], model.predict([x, LENGTHS])
     np.testing.assert_array_equal(y, predicted)
     np.testing.assert_array_equal(state.swapaxes(0, 1), h)
+
+
+def test_a_gpu_stacks_only_what_is_read(cuda):
+    engine, arrays = new_engine(cuda, Settings()), operands("lstm", 2, 3, 4)
+
+    def stacks(*positions):
+        placed = engine.place(traced(lambda *xs: [Recurrent("lstm")(*xs)[n] for n in positions], arrays))
+        return sum(isinstance(node.op, Record) for node in placed.nodes)
+
+    assert (stacks(1), stacks(0), stacks(3, 5)) == (0, 1, 2)
 
 
 def test_dropout_acts_between_layers_and_only_in_training():

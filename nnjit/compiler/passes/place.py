@@ -1,7 +1,7 @@
 """Placement: a device for every node, and a transfer wherever the device changes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from nnjit.ops.control import Control
 from nnjit.ops.host import Chain, HostCall
 from nnjit.ops.plumbing import Transfer
 from nnjit.transforms.blocks import Copies
-from nnjit.transforms.decompose import decomposition, has_decomposition, inline, runs_decomposed
+from nnjit.transforms.decompose import decomposition, has_decomposition, inline, narrowed, runs_decomposed
 
 
 class Location(NamedTuple):
@@ -59,14 +59,12 @@ class Placer:
         def place(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
             return Node(node.op, inputs, Scope(node.scope.layer, device_for(node))).outputs
 
-        def decomposed(node: Node) -> Graph | None:
-            if not has_decomposition(node.op) or not runs_decomposed(
-                node, device := open_device(node.device), self.settings
-            ):
+        def decomposed(node: Node, read: Sequence[int]) -> Graph | None:
+            if not runs_decomposed(node, device := open_device(node.device), self.settings):
                 return None
             reasons = "; ".join(choose(node, device, self.settings).passed_over)
             self.notes[f"{node} runs as its decomposition on {node.device}: {reasons}."] = None
-            return self._placed(decomposition(node), choice)
+            return self._placed(narrowed(decomposition(node), read), choice)
 
         return inline(flatten(graph, device_for, self.notes).rewrite(place), decomposed)
 

@@ -10,7 +10,7 @@ from nnjit.io.onnx.builder import Body, Builder, Tensor
 from nnjit.ops import conv, dense, host, index, pool, resize, slices, sparse
 from nnjit.ops.control import Cond, Loop
 from nnjit.ops.grad import Grad
-from nnjit.transforms.decompose import decomposition, has_decomposition
+from nnjit.transforms.decompose import decomposition, has_decomposition, narrowed, read_outputs
 
 Rule: TypeAlias = Callable[..., Any]
 """`rule(builder, op, *inputs)` gives a tensor, or a list of them for an op with several outputs.
@@ -113,9 +113,12 @@ def translated(
             elif not isinstance(op, Input):
                 operands = [tensors[value] for value in node.inputs]
                 made = RULES[type(op)](builder, op, *operands) if type(op) in RULES else None
+                outputs = node.outputs
                 if made is None:
-                    made = translated(builder, decomposition(node), operands)
+                    read = read_outputs(node, graph)
+                    made = translated(builder, narrowed(decomposition(node), read), operands)
+                    outputs = tuple(outputs[n] for n in read)
                 # Of a branch's or a loop's outputs, those that only its gradient reads are None or left off.
-                pairs = zip(node.outputs, [made] if isinstance(made, Tensor) else made, strict=False)
+                pairs = zip(outputs, [made] if isinstance(made, Tensor) else made, strict=False)
                 tensors |= {value: tensor.with_shape(value.shape) for value, tensor in pairs if tensor is not None}
     return [tensors[value] for value in graph.outputs]

@@ -232,7 +232,14 @@ def recurrent_gradient_by_rows(program: CpuProgram, call: Call) -> None:
     if lengths is not None:
         launch_clearing(program, lengths, *dproducts)
     weight, recur = launch_packing(program, weight_hh, dy.shape[1]), _backward_kernel(op.cell, dy.dtype)
-    arrays = dy, _state(dlast), _residuals(*saved), (dproducts[0], dproducts[-1]), (totals[0], totals[-1]), _state(dfirst)
+    arrays = (
+        dy,
+        _state(dlast),
+        _residuals(*saved),
+        (dproducts[0], dproducts[-1]),
+        (totals[0], totals[-1]),
+        _state(dfirst),
+    )
 
     def launch(share: Share) -> Launch:
         group = program.scratch((2, min(GROUP, len(share.rows)), weight.width), dy.dtype)
