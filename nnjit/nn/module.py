@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -72,6 +73,9 @@ class Module:
 
     def _children(self) -> Iterator[tuple[str, Module]]:
         return _modules_in(vars(self), "")
+
+    def _check_follower(self, follower: Module) -> None:
+        """Raise if a `Sequential` should not hand this module's results to that one."""
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -152,6 +156,8 @@ class Sequential(Module):
         is_listed = len(layers) == 1 and isinstance(layers[0], list | tuple)
         self.layers = [as_module(layer) for layer in (layers[0] if is_listed else layers)]
         self.device = device
+        for layer, follower in itertools.pairwise(self.layers):
+            layer._check_follower(follower)
 
     def forward(self, *inputs: Any) -> Any:
         result: Any = inputs if len(inputs) > 1 else inputs[0]

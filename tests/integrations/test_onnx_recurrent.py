@@ -20,6 +20,7 @@ def test_a_ragged_batch_with_nan_in_its_padding(kind, options):
         expected = model.predict([x, lengths])
         x[is_padding(lengths, steps)] = np.nan
         assert_all_close(exported(x, lengths), expected)
+    assert all(np.isnan(result).all() for result in exported(floats(2, 4, 3), np.array([-1, 5])))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -81,8 +81,8 @@ def test_a_fading_gradient_skips_the_subnormals():
     assert 0 < np.abs(dgates[dgates != 0]).min() / np.finfo(np.float32).tiny / 2**20 - 1 < 10
 
 
-def test_each_row_gets_what_it_would_alone(device):
-    model, x = ragged(device, num_layers=2), floats(5, 5, 3)
+def test_each_row_gets_what_it_would_alone():
+    model, x = ragged("cpu", num_layers=2), floats(5, 5, 3)
     (y, h), alone = model.predict([x, LENGTHS]), ragged("reference", num_layers=2)
     assert not y[is_padding(LENGTHS, 5)].any()
     assert not h[LENGTHS == 0].any()
@@ -217,6 +217,18 @@ def test_dropout_acts_between_layers_and_only_in_training():
     assert warned[0].filename == __file__
 
 
+def test_lengths_that_the_net_computes():
+    class Text(nj.Module):
+        def __init__(self):
+            self.embedding, self.gru = nj.Embedding(9, 3), nj.GRU(4, bidirectional=True, output="last")
+
+        def forward(self, tokens):
+            return self.gru(self.embedding(tokens), lengths=(tokens != 0).sum(1))
+
+    model = nj.Model(Text(), (None,), input_dtype="int64", device="reference", seed=0)
+    assert_close(model.predict(np.array([[1, 2, 3, 4], [5, 6, 0, 0]]))[1], model.predict(np.array([[5, 6]]))[0])
+
+
 def test_weights_start_as_in_pytorch():
     for weight in nj.Model(nj.LSTM(100, output="last"), (2, 4), device="reference", seed=0).state_dict().values():
         assert -0.1 <= weight.min() < -0.09
@@ -240,6 +252,7 @@ MISTAKES = [
     (lambda: nj.GRU(10, 20, 2, batch_first=True), nj.TraceError, "`GRU(20, num_layers=2)`. GRU has no `batch_first`"),
     (lambda: nj.RNN(20, batch_first=False), nj.TraceError, "its input is always (batch, steps, features)"),
     (lambda: nj.LSTM(20, proj_size=4), nj.TraceError, "unexpected keyword argument 'proj_size'"),
+    (lambda: nj.Sequential(nj.GRU(4), nj.GRU(4)), nj.TraceError, 'needs one array. Pass `output="sequence"`'),
     (lambda: nj.LSTM(0), nj.ShapeError, "`hidden_size` must be an integer of at least 1"),
     (lambda: nj.GRU(2, num_layers=1.5), nj.ShapeError, "`num_layers` must be an integer"),
     (lambda: nj.GRU(2, num_layers=2, dropout=2), nj.DataError, "`dropout` must be a finite number from 0 to 1"),

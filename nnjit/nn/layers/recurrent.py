@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from nnjit import ops
-from nnjit.errors import DataError, ShapeError
+from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value, constant
 from nnjit.graph.conditions import same_shape
 from nnjit.graph.trace import iterations
 from nnjit.nn.init import by_fan_in
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.modes import Dropping
+from nnjit.nn.module import Module
 from nnjit.ops.cells import CELLS, CellName
 from nnjit.ops.dispatch import as_value
 from nnjit.ops.elementwise import cast
@@ -64,6 +65,13 @@ class RecurrentLayer(Layer):
         has_width = len(args) > 1 or "input_size" in kwargs
         layout = f"{cls.__name__} has no `batch_first`: its input is always (batch, steps, features)."
         return f"{advice} {layout}" if advice and has_width else layout
+
+    def _check_follower(self, follower: Module) -> None:
+        if self.output == "both" and isinstance(follower, Layer):
+            raise TraceError(
+                f"{self!r} gives (outputs, state), but {follower!r} follows it in a `Sequential` and needs one array. "
+                'Pass `output="sequence"` for every step, or `output="last"` for the final state.'
+            )
 
     def forward(self, x: Value, state: Any = None, *, lengths: Value | None = None) -> Any:  # type: ignore[override]
         require_rank(x, 3, 3, "(batch, steps, features)")
