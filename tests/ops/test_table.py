@@ -17,6 +17,7 @@ from nnjit.nn.modes import ModeDependent
 from nnjit.ops import conv, elementwise, feed, index, jumps, norm, plumbing, pool, shape, sparse, sparse_update
 from nnjit.ops.control import Control
 from nnjit.ops.layer_norm import LayerNorm
+from nnjit.ops.recurrent import Recurrent, RecurrentGradient
 from nnjit.ops.scatter import ScatterInPlace
 from nnjit.ops.softmax import Softmax
 from nnjit.testing import Case, cases
@@ -41,8 +42,9 @@ CROSS_SECTION = conv.Conv2d, pool.MaxPool2d, pool.AvgPool2d, norm.Spread, norm.B
 CROSS_SECTION += index.Take, sparse.SparseLinear
 
 
-def each_of(op_types):
-    return pytest.mark.parametrize("op_type", list(op_types), ids=lambda op_type: op_type.__name__)
+def each_of(op_types, only_in_full=()):
+    marked = [pytest.param(op, marks=[pytest.mark.full] * (op in only_in_full)) for op in op_types]
+    return pytest.mark.parametrize("op_type", marked, ids=lambda op_type: op_type.__name__)
 
 
 def built_in_ops(cls=Op):
@@ -106,7 +108,7 @@ def test_gradient_matches_finite_differences(op_type, data):
     check_op(without_ties(data.draw(cases(ROWS[op_type], np.float64, few=True))), devices=[])
 
 
-@each_of(filter(is_differentiable, ROWS))
+@each_of(filter(is_differentiable, ROWS), only_in_full=[Recurrent, RecurrentGradient])  # their loops are slow to trace
 @settings(max_examples=10)
 @given(data=st.data())
 def test_second_derivative_matches_finite_differences(op_type, data):
