@@ -5,7 +5,7 @@ import math
 from nnjit.backends.device import Work
 from nnjit.backends.registry import unfused
 from nnjit.graph import Node, Value
-from nnjit.ops import attention, conv, dense, index, matrix_product, scatter, slices, sparse
+from nnjit.ops import attention, conv, dense, index, matrix_product, ragged, recurrent, scatter, slices, sparse
 
 
 def work_of(node: Node) -> Work:
@@ -14,14 +14,14 @@ def work_of(node: Node) -> Work:
 
 
 def flops(node: Node) -> int:
-    """The multiplications and additions of a matrix product, a convolution or attention, and 0 for any other op."""
+    """The multiplications and additions in an op's matrix products or convolution, and 0 if it has none."""
     op, values = unfused(node)[0], [*node.inputs[:2], *node.outputs]
     match op:
         case dense.Linear() | conv.Conv2d():
             _, weight, output = values
-        case dense.LinearInputGradient() | conv.Conv2dInputGradient():
+        case dense.LinearInputGradient() | conv.Conv2dInputGradient() | ragged.RaggedInputGradient():
             output, weight, _ = values
-        case dense.LinearWeightGradient() | conv.Conv2dWeightGradient():
+        case dense.LinearWeightGradient() | conv.Conv2dWeightGradient() | ragged.RaggedWeightGradient():
             output, _, weight = values
         case matrix_product.Matmul():
             rows_depth_columns = math.isqrt(math.prod(math.prod(value.shape[-2:]) for value in values))
@@ -30,6 +30,12 @@ def flops(node: Node) -> int:
             return _attention_flops(*node.inputs[:3])
         case attention.AttentionGradient():
             return 5 * _attention_flops(*node.inputs[1:4]) // 2
+        case recurrent.Recurrent():  # as if nothing were padding
+            x, weight_ih, weight_hh = node.inputs[:3]
+            return 2 * math.prod(x.shape[:2]) * (weight_ih.spec.size + weight_hh.spec.size)
+        case recurrent.RecurrentGradient():
+            weight_hh, dy = node.inputs[:2]
+            return 2 * math.prod(dy.shape[:2]) * weight_hh.spec.size
         case _:
             return 0
     # In each pass of a layer, every element of its output meets one row of its weight.

@@ -9,6 +9,7 @@ import nnjit as nj
 from nnjit.backends.cpu.kernels.recurrent import GROUP
 from nnjit.backends.device import Settings
 from nnjit.compiler import new_engine
+from nnjit.compiler.cost import flops
 from nnjit.ops.cells import CELLS
 from nnjit.ops.feed import Record
 from nnjit.ops.recurrent import Recurrent, RecurrentGradient
@@ -203,6 +204,11 @@ def test_a_gpu_stacks_only_what_is_read(cuda):
         return sum(isinstance(node.op, Record) for node in placed.nodes)
 
     assert (stacks(1), stacks(0), stacks(3, 5)) == (0, 1, 2)
+
+
+def test_the_work_that_placement_and_profiles_count():
+    graph = traced(Recurrent("gru"), operands("gru", batch=2, steps=5, hidden=4))
+    assert flops(graph.outputs[0].node) == 2 * (2 * 5) * (3 * 4) * (3 + 4)
 
 
 def test_dropout_acts_between_layers_and_only_in_training():
