@@ -6,7 +6,8 @@ where `gates` holds the input's product and is left with the activated gates, an
 A backward function takes
     (dh, dc, dy, h, gates, kept, dinput, dhidden)
 and turns the cotangents of the new state into those of the old one, but for what reaches it through `dhidden`.
-A cell leaves alone those arrays that it has no use for.
+A cell leaves alone those arrays that it has no use for. Where both products have the same cotangent,
+`dinput` and `dhidden` are one array.
 """
 
 import functools
@@ -59,6 +60,7 @@ def copy(source: Vector, target: Vector, count: int) -> None:
 
 @njit
 def add(source: Vector, target: Vector, count: int) -> None:
+    """target[:count] += source[:count]"""
     for j in range(0, count, lanes_of(source)):
         store(target, j, count - j, load(target, j, count - j) + load(source, j, count - j))
 
@@ -85,7 +87,7 @@ def _lstm(maths: _Maths) -> Passes:
 
     @njit
     def backward(
-        dh: Vector, dc: Vector, dy: Vector, h: Vector, gates: Vector, c: Vector, dgates: Vector, _: Vector
+        dh: Vector, dc: Vector, dy: Vector, h: Vector, gates: Vector, c: Vector, dgates: Vector, dhidden: Vector
     ) -> None:
         size, one = len(h), filled(h, 1)
         for j in range(0, size, lanes_of(h)):  # tanh of the new cell state waits where the first gate's cotangent goes
@@ -113,7 +115,7 @@ def _gru(maths: _Maths) -> Passes:
     apply_sigmoid, apply_tanh, store_flushed = maths.apply_sigmoid, maths.apply_tanh, maths.store_flushed
 
     @njit
-    def forward(gates: Vector, from_hidden: Vector, h: Vector, _: Vector, hidden_n: Vector) -> None:
+    def forward(gates: Vector, from_hidden: Vector, h: Vector, c: Vector, hidden_n: Vector) -> None:
         size = len(h)
         add(from_hidden, gates, 2 * size)
         apply_sigmoid(gates[: 2 * size])
@@ -130,7 +132,7 @@ def _gru(maths: _Maths) -> Passes:
 
     @njit
     def backward(
-        dh: Vector, _: Vector, dy: Vector, h: Vector, gates: Vector, hidden_n: Vector, dinput: Vector, dhidden: Vector
+        dh: Vector, dc: Vector, dy: Vector, h: Vector, gates: Vector, hidden_n: Vector, dinput: Vector, dhidden: Vector
     ) -> None:
         size, one = len(h), filled(h, 1)
         for j in range(0, size, lanes_of(h)):
@@ -152,13 +154,15 @@ def _elman(maths: _Maths, is_relu: bool) -> Passes:
     activate, store_flushed = _apply_relu if is_relu else maths.apply_tanh, maths.store_flushed
 
     @njit
-    def forward(y: Vector, from_hidden: Vector, h: Vector, _: Vector, __: Vector) -> None:
+    def forward(y: Vector, from_hidden: Vector, h: Vector, c: Vector, kept: Vector) -> None:
         add(from_hidden, y, len(h))
         activate(y)
         copy(y, h, len(h))
 
     @njit
-    def backward(dh: Vector, _: Vector, dy: Vector, h: Vector, y: Vector, __: Vector, dx: Vector, ___: Vector) -> None:
+    def backward(
+        dh: Vector, dc: Vector, dy: Vector, h: Vector, y: Vector, kept: Vector, dx: Vector, dhidden: Vector
+    ) -> None:
         zero, one = filled(h, 0), filled(h, 1)
         for j in range(0, len(h), lanes_of(h)):
             n = len(h) - j
