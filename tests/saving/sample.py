@@ -33,6 +33,31 @@ HALVED, NEGATED = nj.lift(halve), nj.foreign(cpu=np.negative, fallback=ops.negat
 FUNCTIONS = [HALVED, NEGATED, worst]
 
 
+class NewerLayers(nj.Module):
+    """The ops that format 1 did not have."""
+
+    def __init__(self):
+        self.image = nj.Sequential(
+            nj.ConvTranspose2d(2, 2, stride=2),
+            nj.GroupNorm(1),
+            nj.MaxPool2d(2, stride=3, dilation=2, ceil_mode=True),
+            nj.Upsample(1.5, mode="bilinear"),
+            nj.AvgPool2d(3, ceil_mode=True),
+            nj.Flatten(),
+        )
+        self.words, self.attention = (
+            nj.Embedding(5, 2, padding_idx=0, sparse=True),
+            nj.MultiheadAttention(2, dropout=0.1),
+        )
+        self.lstm = nj.LSTM(2, bidirectional=True, output="last")
+
+    def forward(self, image, words):
+        vectors = self.attention(self.words(words), key_padding_mask=words == 0)
+        state = self.lstm(vectors.at[:, 0].add(1).cumsum(1), lengths=(words > 0).sum(1))
+        surprise = ops.cross_entropy(state, words[:, 0] % 4)
+        return ops.concatenate([self.image(image), ops.topk(state, 2).values + surprise], 1)
+
+
 class Sample(nj.Module):
     def __init__(self):
         knee = nj.activation(lambda x: x if x > 0 else math.tanh(x))
@@ -48,7 +73,7 @@ class Sample(nj.Module):
         self.pool = nj.Sequential(nj.AvgPool2d(2), nj.Flatten(), nj.Dropout(0.25))
         self.words, self.norm, self.sparse = nj.Embedding(5, 2), nj.LayerNorm(), nj.DiffLinear(2, in_features=5)
         self.cell, self.policy, self.value = nj.Linear(2), nj.Linear(3), nj.Linear(1)
-        self.same_cell = self.cell
+        self.same_cell, self.newer = self.cell, NewerLayers()
 
     def energy(self, h):
         return ops.tanh(self.cell(h)).sum()
@@ -73,6 +98,7 @@ class Sample(nj.Module):
             noise,
             whitened,
             force,
+            self.newer(image, words),
         )
         features = ops.concatenate(parts, 1)
         return ops.softmax(self.policy(features)), self.value(features)
