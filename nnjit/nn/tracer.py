@@ -26,7 +26,7 @@ from nnjit.nn.network import LayerUse, Network
 from nnjit.ops.assignment import assignable
 from nnjit.ops.sampling import STREAMS
 from nnjit.ops.shape import Transpose
-from nnjit.support.options import whole_length
+from nnjit.support.options import listed, whole_length
 
 
 class TracedBuffer(Alias):
@@ -153,7 +153,11 @@ def _check_arguments(module: Module, method: Callable[..., Any], inputs: Sequenc
     try:
         inspect.signature(method).bind(*inputs, **options)
     except TypeError as error:
-        raise TraceError(f"{module!r} cannot take {len(inputs)} inputs: {error}.") from None
+        known = [name for name, each in inspect.signature(method).parameters.items() if each.kind is each.KEYWORD_ONLY]
+        hint = f" Its options are {listed(known)}." * bool(options and known)
+        raise TraceError(
+            f"{module!r} cannot take {len(inputs)} input{'s' * (len(inputs) != 1)}: {error}.{hint}"
+        ) from None
 
 
 def trace(

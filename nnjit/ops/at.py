@@ -16,6 +16,7 @@ from nnjit.ops.dispatch import as_array, as_value
 from nnjit.ops.elementwise import cast
 from nnjit.ops.scatter import Scatter
 from nnjit.ops.shape import reshape, transpose
+from nnjit.ops.slices import stack
 from nnjit.ops.subscript import Subscript, flat_index, slice_extent
 
 
@@ -44,6 +45,8 @@ class At:
         original = as_value(self.x)
         x, slices, picks, first = Subscript.of(original, self.key)
         indices = {axis: as_value(pick) for axis, pick in picks.items()}
+        if any(index.dtype.kind != "i" for index in indices.values()):
+            raise ShapeError(at_users_line(f"`at` expected integer indices, but got {list(indices.values())}."))
         picked = flat_index(indices, x.shape).shape if indices else ()
         extents = {axis: slice_extent(x.shape[axis], item) for axis, item in slices.items()}
         others = [axis for axis in range(x.ndim) if axis not in picks]
@@ -67,8 +70,11 @@ class At:
 
 def _fitted(given: Any, x: Value, shape: tuple[Any, ...]) -> Value:
     """What is to be written, in the dtype of `x` and broadcast to `shape`."""
+    if isinstance(given, list | tuple) and any(isinstance(item, Value) for item in given):
+        given = stack(given)
     values = as_value(given) if isinstance(given, Value | Size) else as_array(given, "values")
-    if not np.can_cast(values.dtype, x.dtype, "same_kind"):
+    is_flag = x.dtype.kind == "b" and isinstance(values, np.ndarray) and np.isin(values, (0, 1)).all()
+    if not (is_flag or np.can_cast(values.dtype, x.dtype, "same_kind")):
         raise DataError(at_users_line(f"{x!r} cannot take values of {values.dtype}; convert them with `astype`."))
     if isinstance(values, np.ndarray):
         require_in_range(x, values)

@@ -64,7 +64,6 @@ class Map(Op, saved_as="op.map"):
 
 
 IDENTITY = Formula.trace(lambda x: x, 1, "cast")
-ADD = Formula.trace(lambda a, b: a + b, 2, "add")
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:

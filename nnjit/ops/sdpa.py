@@ -88,7 +88,8 @@ def _attention(
         tail = (heads if is_stretched else x.shape[-3], *x.shape[-2:])
         return reshape(x if x.shape == (*own, *tail) else broadcast_to(x, (*own, *tail)), (math.prod(own), *tail))
 
-    key_heads = key.shape[-3] if grouped else heads
+    is_multi_query = len(leading) > 1 and all(x.shape[-3:-2] in ((), (1,)) for x in (key, value))
+    key_heads = key.shape[-3] if grouped else 1 if is_multi_query and isinstance(heads, int) and heads else heads
     operands = [with_four_axes(query, heads), with_four_axes(key, key_heads), with_four_axes(value, key_heads)]
     if attn_mask is not None:
         if not stretches(attn_mask.shape, scores := (*leading, queries, keys)):

@@ -50,7 +50,7 @@ def std(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -
 
 
 @array_function("x", "b")
-def logsumexp(x: Value, axis: Axes = None, b: Value | None = None, keepdims: bool = False) -> Value:
+def logsumexp(x: Value, axis: Axes = None, *, b: Value | None = None, keepdims: bool = False) -> Value:
     """log(sum(b * exp(x))) along `axis`, or of everything, without overflow. The weights `b` default to 1.
 
     An element that is -inf, or whose weight is 0, adds nothing and gets no gradient. With no other, the result is -inf.

@@ -109,22 +109,64 @@ def test_a_predictor():
 
 
 class Masked(nj.Module):
-    def __init__(self):
-        self.attention = nj.MultiheadAttention(2)
+    def __init__(self, use=lambda attend, x, mask: attend(x, key_padding_mask=mask)):
+        self.attention, self.use = nj.MultiheadAttention(2), use
 
     def forward(self, x, mask):
-        return self.attention(x, key_padding_mask=mask)
+        return self.use(self.attention, x, mask)
 
 
 def build(net, *shapes, **options):
     return nj.Model(net, list(shapes), device="reference", **options)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda attend, x, mask: attend(x, key_padding_mask=ops.pad(mask[:, 1:], {1: (1, 0)})),
+        lambda attend, x, mask: attend(x, attn_mask=ops.tril(mask[:, None] + mask[..., None])),
+        lambda attend, x, mask: nj.scan(lambda h, _: (attend(h, key_padding_mask=mask), None), x, length=2)[0],
+    ],
+)
+def test_booleans_do_not_become_floats_on_any_way_to_the_scores(use):
+    with pytest.raises(nj.DataError, match=r"`x\[1\]` is bool"):
+        build(Masked(use), (5, 4), (5,)).predict(WITH_MASK)
+
+
+def test_a_mask_that_the_net_converts_itself_may_arrive_as_floats():
+    scaled = build(Masked(lambda attend, x, mask: attend(x, key_padding_mask=-1e9 * mask)), (5, 4), (5,), seed=0)
+    boolean = build(Masked(), (5, 4), (5,), input_dtype=[None, bool], seed=0)
+    assert_close(scaled.predict(WITH_MASK), boolean.predict(WITH_MASK))
+
+
+def test_a_bias_for_each_head_serves_the_whole_batch():
+    bias = floats(1, 2, 5, 5)
+    shared = build(Masked(lambda attend, x, _: attend(x, attn_mask=bias)), (5, 4), (5,), seed=0)
+    tiled = Masked(
+        lambda attend, x, _: attend(x, attn_mask=ops.broadcast_to(bias, (x.shape[0], 2, 5, 5)).reshape(-1, 5, 5))
+    )
+    assert_close(shared.predict(WITH_MASK), build(tiled, (5, 4), (5,), seed=0).predict(WITH_MASK))
+
+
+def test_one_head_of_keys_is_not_copied_for_each_of_the_querys():
+    report = nj.function(attention, "cpu").explain(floats(2, 4, 1, 8), floats(2, 1, 9, 8), floats(2, 1, 9, 8))
+    assert "attention" in report
+    assert "broadcast" not in report
+
+
 ONES = np.ones((2, 4, 5, 3), np.float32)
-WITH_MASK = [floats(2, 5, 4), np.zeros((2, 5), bool)]
+WITH_MASK = [floats(2, 5, 4), np.eye(2, 5, dtype=bool)]
 MISTAKES = [
     (lambda: nj.MultiheadAttention(16, 4), nj.TraceError, "write `MultiheadAttention(4)`"),
     (lambda: nj.TransformerEncoderLayer(16, 4, 32), nj.TraceError, "`TransformerEncoderLayer(4, dim_feedforward=32)`"),
+    (lambda: nj.TransformerEncoderLayer(4, 2, batch_first=True), nj.TraceError, "has no `batch_first`"),
+    (lambda: build(Masked(lambda f, x, _: x + f(x)[0]), (5, 4), (5,)), nj.TraceError, "with no `[0]`"),
+    (lambda: build(Masked(lambda f, x, _: [*f(x)]), (5, 4), (5,)), nj.TraceError, "and no unpacking"),
+    (
+        lambda: build(Masked(lambda f, x, _: f(x, need_weights=False)), (5, 4), (5,)),
+        nj.TraceError,
+        "are 'key_padding_mask'",
+    ),
     (lambda: block(activation="silu"), nj.DataError, "There is no activation 'silu'"),
     (lambda: block(dropout=2), nj.DataError, "`dropout` must be"),
     (lambda: build(nj.MultiheadAttention(3), (5, 4)), nj.ShapeError, "3 heads cannot share 4 features"),

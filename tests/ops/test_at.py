@@ -152,6 +152,31 @@ def test_nothing_is_written_after_a_step_diverges(where):
     np.testing.assert_array_equal([before.numpy(), after.numpy()], [[1, 1], [1, 0]])
 
 
+def test_an_exception_before_the_assignment_leaves_the_variable():
+    def fail(x):
+        raise ValueError("refused")
+
+    table = nj.Variable(np.zeros(3, np.float32))
+
+    @nj.function(device="cpu")
+    def write(i):
+        new = table.at[i].add(5)
+        checked = nj.lift(fail)(new)
+        table.assign(new)
+        return checked
+
+    with pytest.raises(ValueError, match="refused"):
+        write(np.array(1))
+    assert not table.numpy().any()
+
+
+def test_values_may_be_a_list_of_traced_ones_or_a_one_for_true():
+    swapped, flags = nj.function(lambda x: (x.at[:2].set([x[1], x[0]]), (x > 5).at[0].set(1)), "reference")(
+        np.arange(3)
+    )
+    assert (swapped.tolist(), flags.tolist()) == ([1, 0, 2], [True, False, False])
+
+
 def test_in_a_net_with_free_sizes(tmp_path):
     net = nj.Sequential(lambda x: x.at[:, 1:, 0].add(x[:, :-1, 1]).at[:, -1].set(0))
     nj.Model(net, (None, 2), device="reference").save(tmp_path / "net")

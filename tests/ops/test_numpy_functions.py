@@ -196,7 +196,7 @@ def test_what_logsumexp_masks_gets_no_gradient_at_any_order(device):
 
 def test_logsumexp_with_weights():
     x, b = np.array([[1.0, np.inf, 3], [1000, 2, 1]]), np.array([[2, 0, 0.5], [0, 1, -1]])
-    y, _ = nj.vjp(lambda x, b: ops.logsumexp(x, 1, b), x, b, device="reference")
+    y, _ = nj.vjp(lambda x, b: ops.logsumexp(x, 1, b=b), x, b, device="reference")
     assert_close(y, np.log([2 * math.e + math.e**3 / 2, math.e**2 - math.e]))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnjit.graph import Graph, Node, Value
 from nnjit.graph.trace import tracing
+from nnjit.ops.control import Control
 from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.scatter import Scatter
 from nnjit.scalar import Formula, where
@@ -20,7 +21,7 @@ GATED_INDEX = Formula.trace(lambda healthy, index: where(healthy, index, np.iinf
 
 def gate_scatters(graph: Graph) -> Graph:
     """If the flag is clear, other readers of the new contents see the old ones. Such a call gives no results."""
-    assignments = {node: scatters for node in graph.nodes if (scatters := _scatters_assigned_by(node))}
+    assignments = {node: scatters for node in graph.nodes if (scatters := _scatters_assigned_by(node, graph))}
     if not assignments:
         return graph
     flags = {scatter: node.inputs[0] for node, scatters in assignments.items() for scatter in scatters}
@@ -38,13 +39,18 @@ def gate_scatters(graph: Graph) -> Graph:
         return graph.image(graph.replay(rule, sorted(graph.nodes, key=lambda node: bool(node.inputs)), new))
 
 
-def _scatters_assigned_by(node: Node) -> list[Node]:
-    """The scatters that lead from a variable's old contents to its new ones, if the flag is known before them."""
+def _scatters_assigned_by(node: Node, graph: Graph) -> list[Node]:
+    """The scatters that lead from a variable's old contents to its new ones, if they may write at once.
+
+    For that the flag must be known before them, and nothing between them and the assignment may raise an exception.
+    """
     if not (isinstance(node.op, Update) and node.op.formula == GATED_ASSIGN and len(node.inputs) == 3):
         return []
     (flag, new, old), scatters = node.inputs, []
     while new is not old and isinstance(new.node.op, Scatter):
         scatters.append(new.node)
         new = new.node.inputs[0]
-    is_known = not flag.node.inputs or all(flag.node.serial < scatter.serial for scatter in scatters)
-    return scatters if new is old and is_known else []
+    if new is not old or not scatters or (flag.node.inputs and flag.node.serial > scatters[-1].serial):
+        return []
+    between = (each.op for each in graph.nodes if scatters[-1].serial < each.serial < node.serial)
+    return [] if any(op.on_host or isinstance(op, Control) for op in between) else scatters

@@ -2,11 +2,14 @@
 
 from nnjit.graph import Graph, Node, Value, scope
 from nnjit.ops.activation import RELU
-from nnjit.ops.elementwise import ADD, Map
+from nnjit.ops.elementwise import Map
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.reduce import Reduce
 from nnjit.ops.slices import Concatenate, SliceGradient
+from nnjit.scalar import Formula
 from nnjit.transforms.blocks import viewed
+
+ADD = Formula.trace(lambda a, b: a + b, 2, "add")
 
 
 def pool_before_relu(graph: Graph) -> Graph:

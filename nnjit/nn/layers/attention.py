@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nnjit import ops
-from nnjit.errors import ShapeError
+from nnjit.errors import ShapeError, TraceError
 from nnjit.graph import Value, constant
 from nnjit.graph.conditions import same_shape
+from nnjit.graph.node import Alias
 from nnjit.graph.spec import Shape
+from nnjit.graph.trace import at_users_line
 from nnjit.nn.init import GlorotUniform, InitializerLike
-from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
+from nnjit.nn.layers.base import SequenceLayer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine, Linear
 from nnjit.nn.layers.normalization import Dropout, LayerNorm
 from nnjit.nn.module import as_module
@@ -35,9 +37,25 @@ class Projection(Affine):
     def forward(self, x: Value, width: int) -> Value:
         return ops.linear(x, *self._weights(width, x.shape[-1]))
 
+    def __repr__(self) -> str:
+        return "Linear" if self.bias else "Linear(bias=False)"
+
+
+class Attended(Alias):
+    """What `MultiheadAttention` gives. PyTorch's layer gives a pair, and here its `[0]` would be the first sample."""
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._refuse_as_pair() if isinstance(index, int) else super().__getitem__(index)
+
+    def _refuse_as_pair(self) -> NoReturn:
+        advice = "Use it whole, with no `[0]` and no unpacking."
+        raise TraceError(at_users_line(f"MultiheadAttention gives its output alone, without the weights. {advice}"))
+
+    __iter__ = _refuse_as_pair
+
 
 @layer
-class MultiheadAttention(Layer):
+class MultiheadAttention(SequenceLayer):
     """Attention with `num_heads` heads, between learnt projections. It gives the output alone, in the query's shape.
 
     With `causal`, query i sees only the keys up to i. `dropout` applies to the attention weights, in training.
@@ -71,7 +89,7 @@ class MultiheadAttention(Layer):
         """The key is by default the query, and the value the key.
 
         In a mask True hides, and floats are added to the scores. `key_padding_mask` is (batch, keys). `attn_mask` is
-        (queries, keys), or has before those the batch, or batch * num_heads.
+        (queries, keys), alone or after (batch,), (batch * num_heads,) or (batch or 1, num_heads or 1).
         """
         key = query if key is None else key
         value = key if value is None else value
@@ -89,7 +107,7 @@ class MultiheadAttention(Layer):
         mask = self._mask(query, key, key_padding_mask, attn_mask)
         dropout = self.dropout if self.dropout and self.training else 0
         attended = ops.scaled_dot_product_attention(q, k, v, mask, dropout, self.causal)
-        return self.out_proj(attended.swapaxes(1, 2).reshape(query.shape), width)
+        return Attended(self.out_proj(attended.swapaxes(1, 2).reshape(query.shape), width))
 
     def _projected(self, query: Value, key: Value, value: Value, width: int) -> list[Value]:
         thirds = [slice(start, start + width) for start in range(0, 3 * width, width)]
@@ -115,7 +133,8 @@ class MultiheadAttention(Layer):
             shapes: dict[Shape, Shape] = {(batch, keys): (batch, 1, 1, keys)}
             masks.append(_aligned("key_padding_mask", key_padding_mask, shapes, query.dtype))
         if attn_mask is not None:
-            leading = {(): (), (batch,): (batch, 1), (batch * heads,): (batch, heads)}
+            leading: dict[Shape, Shape] = {(): (), (batch,): (batch, 1), (batch * heads,): (batch, heads)}
+            leading |= {(rows, count): (rows, count) for rows in (1, batch) for count in (1, heads)}
             shapes = {(*given, queries, keys): (*wanted, queries, keys) for given, wanted in leading.items()}
             masks.append(_aligned("attn_mask", attn_mask, shapes, query.dtype))
         return sum(masks[1:], masks[0]) if masks else None
@@ -131,7 +150,7 @@ def _aligned(name: str, mask: Any, shapes: dict[Shape, Shape], dtype: np.dtype) 
 
 
 @layer
-class TransformerEncoderLayer(Layer):
+class TransformerEncoderLayer(SequenceLayer):
     """Self-attention and then a two-layer net, each with dropout, a residual link and a layer norm.
 
     The norm comes after each sum or, with `norm_first`, before each part. `activation` is "relu", "gelu", a layer or a

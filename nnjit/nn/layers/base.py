@@ -73,6 +73,20 @@ class Layer(Module):
         return self._call_with(vars(self))
 
 
+class SequenceLayer(Layer):
+    """A layer over (batch, steps, features), whose like in PyTorch has a `batch_first`."""
+
+    @classmethod
+    def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        options = {name: value for name, value in kwargs.items() if name != "batch_first"}
+        advice = super()._advice(args, options) if len(args) <= 3 else None  # later ones lie elsewhere in PyTorch
+        if "batch_first" not in kwargs:
+            return advice
+        has_width = len(args) > 1 or cls._width_in_pytorch in kwargs
+        layout = f"{cls.__name__} has no `batch_first`: its input is always (batch, steps, features)."
+        return f"{advice} {layout}" if advice and has_width else layout
+
+
 def _brief(option: object) -> str:
     if isinstance(option, np.ndarray):
         return f"array{option.shape}" if option.ndim else repr(option.item())

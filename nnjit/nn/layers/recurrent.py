@@ -13,7 +13,7 @@ from nnjit.graph import Value, constant
 from nnjit.graph.conditions import same_shape
 from nnjit.graph.trace import iterations
 from nnjit.nn.init import by_fan_in
-from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
+from nnjit.nn.layers.base import Layer, SequenceLayer, layer, require_float_input, require_rank
 from nnjit.nn.modes import Dropping
 from nnjit.nn.module import Module
 from nnjit.ops.cells import CELLS, CellName
@@ -26,7 +26,7 @@ OUTPUTS, NONLINEARITIES = ("both", "sequence", "last"), ("tanh", "relu")
 
 
 @layer
-class RecurrentLayer(Layer):
+class RecurrentLayer(SequenceLayer):
     """What `LSTM`, `GRU` and `RNN` share: their options, their weights, and the stacking of layers and directions."""
 
     hidden_size: int
@@ -55,16 +55,6 @@ class RecurrentLayer(Layer):
             raise unknown("`output`", self.output, OUTPUTS)
         if fraction("dropout", self.dropout) and self.num_layers == 1:
             warnings.warn("`dropout` acts between layers, so with `num_layers=1` it does nothing.", stacklevel=4)
-
-    @classmethod
-    def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        options = {name: value for name, value in kwargs.items() if name != "batch_first"}
-        advice = super()._advice(args, options) if len(args) <= 3 else None  # later ones lie elsewhere in PyTorch
-        if "batch_first" not in kwargs:
-            return advice
-        has_width = len(args) > 1 or "input_size" in kwargs
-        layout = f"{cls.__name__} has no `batch_first`: its input is always (batch, steps, features)."
-        return f"{advice} {layout}" if advice and has_width else layout
 
     def _check_follower(self, follower: Module) -> None:
         if self.output == "both" and isinstance(follower, Layer):
