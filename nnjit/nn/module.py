@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnjit.nn.tracer import Tracer
 
 TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+ONE_OUTPUT = ' A recurrent layer gives (outputs, state), unless it has `output="sequence"` or `output="last"`.'
 
 
 class TrainingFlag:

@@ -21,7 +21,7 @@ from nnjit.graph.spec import Shape
 from nnjit.graph.trace import Key, at_users_line, enclosing, tracing
 from nnjit.nn.init import Initializer, InitializerLike, as_initializer
 from nnjit.nn.modes import Assign, ModelKey
-from nnjit.nn.module import TRACER, Module, Sequential, joined, walk
+from nnjit.nn.module import ONE_OUTPUT, TRACER, Module, Sequential, joined, walk
 from nnjit.nn.network import LayerUse, Network
 from nnjit.ops.assignment import assignable
 from nnjit.ops.sampling import STREAMS
@@ -201,11 +201,13 @@ def _checked_outputs(net: Module, outputs: list[Any]) -> list[Value]:
     name = f"{type(net).__name__}.forward"
     for output in outputs or [outputs]:
         if not isinstance(output, Value):
-            raise TraceError(f"{name} must return a traced value or a tuple of them, but it gave {output!r}.")
+            hint = f" That is inside another tuple.{ONE_OUTPUT}" * isinstance(output, tuple)
+            raise TraceError(f"{name} must return a traced value or a tuple of them, but it gave {output!r}.{hint}")
         output.require_in_reach()
         output.require_unchanged()
         if output.shape[:1] != (BATCH,) or any(map(has_batch, output.shape[1:])):
             is_cut = any(has_batch(length) and length != BATCH for length in output.shape[:1])
             hint = " To slice each sample, skip the batch axis, as in x[:, 1:]." * is_cut
+            hint += ONE_OUTPUT * (len(outputs) == 2 and output.ndim == 3 and output.shape[1] == BATCH)
             raise ShapeError(f"{name} must return a row for each sample, but it gave the shape {output.shape}.{hint}")
     return outputs

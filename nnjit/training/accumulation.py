@@ -33,11 +33,12 @@ class GradientSums:
 
     Attributes:
         batches: how many have been added.
+        most_batches: how many there may be, which the logs have room for.
         logs: for each sparse table, ever larger ones. A batch goes to the first that has room for it.
     """
 
     def __init__(self, state: State, most_batches: int) -> None:
-        self.batches, self._most_batches = Variable._new("batches", COUNTER, state.step), most_batches
+        self.batches, self.most_batches = Variable._new("batches", COUNTER, state.step), most_batches
         self.logs = defaultdict[str, list[EntryLog]](list)
         self.total = Variable._new("total weight", Spec((), np.float64), state.step)
         self._weights, self._sums = state.weights, dict[str, Variable]()
@@ -56,7 +57,7 @@ class GradientSums:
         logs, sizes = self.logs[name], np.array([len(gradient.rows), len(gradient.terms)])
         if not (logs and (logs[-1].room >= sizes).all()):
             room = np.maximum(sizes, 2 * logs[-1].room) if logs else sizes
-            logs.append(EntryLog(self._weights[name], self._most_batches, room, gradient.terms.shape[1]))
+            logs.append(EntryLog(self._weights[name], self.most_batches, room, gradient.terms.shape[1]))
         return next(log for log in logs if (log.room >= sizes).all())
 
 

@@ -61,7 +61,8 @@ class Fit:
         return history
 
     def _begin(self) -> None:
-        self.trainer.begin()
+        training = self.sources.training
+        self.trainer.begin(training.steps if isinstance(training, Rows) else None)
 
     def _stops(self) -> bool:
         return self.trainer.subject.stop_training

@@ -53,7 +53,9 @@ class ModelTrainer(Trainer):
         self.logged_bytes = 2 * sum(row.nbytes for row in outputs)  # a metric's copies
         self.validation_batch = self.runtime.kind_of(examples).inference_batch
 
-    def begin(self) -> None:
+    def begin(self, batches: int | None) -> None:
+        if self._sums and batches:
+            self._sums.most_batches = min(self._sums.most_batches, batches)
         self.subject._checker = self.checker
 
     def training_task(self) -> Task:

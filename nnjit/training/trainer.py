@@ -129,5 +129,5 @@ class Trainer(ABC):
         """The error to raise for a step on these rows that has diverged."""
         return error
 
-    def begin(self) -> None:  # noqa: B027 (a trainer need not)
-        """Called once all checks have passed, before the first epoch."""
+    def begin(self, batches: int | None) -> None:  # noqa: B027 (a trainer need not)
+        """Called once all checks have passed, before the first epoch. It has so many `batches`, if that is sure."""

@@ -11,7 +11,7 @@ from nnjit.compiler import new_engine
 from nnjit.graph import Graph, Spec, placeholder
 from nnjit.ops.dense import LinearInputGradient
 from nnjit.ops.elementwise import elementwise
-from nnjit.ops.plumbing import Fused
+from nnjit.ops.plumbing import Fused, Relayout
 from tests.checks import assert_close
 
 HEADS = {
@@ -45,7 +45,8 @@ def test_fused_kernel_matches_reference(name, threads, dtype):
     arrays = [random.standard_normal(value.shape, dtype) for value in inputs]
 
     plan = new_engine("cpu", Settings(threads)).plan(graph)
-    assert isinstance(plan.graph.outputs[0].node.op, Fused)
+    [node] = (node for node in plan.graph.nodes if node.inputs and not isinstance(node.op, Relayout))
+    assert isinstance(node.op, Fused)
     [first], [second] = plan(*arrays), plan(*arrays)
     assert_close(first, *new_engine("reference", Settings()).plan(graph)(*arrays))
     np.testing.assert_array_equal(second, first)

@@ -32,6 +32,8 @@ CONTRACTS = [
     (nj.Dropout(0.3), (6,), (6,)),
     (nj.Embedding(7, 3), (2,), (2, 3)),
     (nj.Flatten(), (2, 3), (6,)),
+    (nj.LSTM(3, output="last", bidirectional=True), (4, 2), (6,)),
+    *((kind(3, output="sequence"), (4, 2), (4, 3)) for kind in (nj.GRU, nj.RNN)),
     (nj.MultiheadAttention(2, causal=True), (5, 4), (5, 4)),
     (nj.TransformerEncoderLayer(2, dim_feedforward=6), (5, 4), (5, 4)),
     (nj.Reshape((-1, 2)), (6,), (3, 2)),
@@ -162,3 +164,41 @@ def test_batch_norm_keeps_the_variance_of_large_close_values(device):
 def test_pixels_declared_as_integers_are_shown_the_fix(layer):
     with pytest.raises(nj.DataError, match=r"expected floats.*leave it out"):
         nj.Model(layer, (1, 4), input_dtype="uint8")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nj.ConvTranspose2d(4, 8, 4, 2, 1, 0, 2), "`ConvTranspose2d(8, 4, stride=2, padding=1, groups=2)`"),
+        (lambda: nj.GroupNorm(2, 8, 0.1), "`GroupNorm(2, eps=0.1)`"),
+        (lambda: nj.DiffLinear(4, 90, sparse=True), "`DiffLinear(4, in_features=90, sparse=True)`"),
+        (lambda: nj.MaxPool2d(2, 2, 0, 1, True), "too many positional arguments"),
+        (lambda: nj.Embedding(5, 3, None, 1.0), "too many positional arguments"),
+        (lambda: nj.Upsample(None, 2, "bilinear"), "too many positional arguments"),
+        (lambda: nj.LSTM(4, 8, 2, True, True), "too many positional arguments"),
+    ],
+)
+def test_advice_for_pytorchs_positional_arguments_never_names_another_layer(make, message):
+    with pytest.raises(nj.TraceError) as raised:
+        make()
+    assert message in str(raised.value)
+
+
+class Headed(nj.Module):
+    def __init__(self):
+        self.lstm, self.head = nj.LSTM(4), nj.Linear(1)
+
+    def forward(self, x):
+        return self.head(self.lstm(x))
+
+
+@pytest.mark.parametrize("net", [Headed(), nj.LSTM(4), nj.GRU(4)], ids=repr)
+def test_a_recurrent_layers_pair_in_place_of_an_array_names_the_option(net):
+    with pytest.raises(nj.NnjitError, match='`output="last"`'):
+        nj.Model(net, (5, 3), device="reference")
+
+
+def test_adaptive_pooling_to_a_free_size():
+    net = nj.Sequential(lambda x: x + nj.AdaptiveAvgPool2d(x.shape[2:])(x[:, :, :1, :1]))
+    x = floats(2, 1, 3, 5)
+    np.testing.assert_allclose(nj.Model(net, (1, None, None), device="reference").predict(x), x + x[:, :, :1, :1])

@@ -373,3 +373,13 @@ def test_the_options_show():
     assert repr(copy.deepcopy(nj.DiffLinear(4, sparse=True))) == "DiffLinear(4, sparse=True)"
     with pytest.raises(nj.TraceError, match=r"write `Embedding\(4, 2, padding_idx=0\)`"):
         nj.Embedding(4, 2, 0)
+
+
+def test_one_update_an_epoch_needs_room_only_for_the_epochs_batches():
+    def trained(accumulate):
+        net = nj.Sequential(nj.Embedding(20, 4, sparse=True), nj.Flatten(), nj.Linear(1))
+        model = nj.Model(net, (2,), input_dtype="int64", loss="mse", device="reference", seed=0)
+        model.fit(np.arange(18).reshape(9, 2), np.ones(9), batch_size=4, accumulate=accumulate, **QUIETLY)
+        return model.state_dict()
+
+    assert_same(trained(10**12), trained(3))

@@ -31,6 +31,14 @@ class SelfAttention(nn.MultiheadAttention):
         return super().forward(x, x, x)[0]
 
 
+def outputs_alone(recurrent):
+    class Outputs(recurrent):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    return Outputs
+
+
 class Tower(nj.Module):
     def __init__(self):
         self.blocks = [nj.Sequential(nj.Linear(4), nj.BatchNorm()) for _ in range(2)]
@@ -77,6 +85,14 @@ PAIRS = {
     "batch norm 2d": (nj.BatchNorm(), nn.BatchNorm2d(4), (4, 3, 2)),
     "batch norm 3d": (nj.BatchNorm(), nn.BatchNorm3d(4), (4, 3, 2, 2)),
     "layer norm": (nj.LayerNorm(), nn.LayerNorm(4), (3, 4)),
+    **{
+        name: (
+            getattr(nj, name)(3, num_layers=2, output="sequence"),
+            outputs_alone(getattr(nn, name))(4, 3, 2, batch_first=True),
+            (5, 4),
+        )
+        for name in ("LSTM", "GRU", "RNN")
+    },
     "attention": (nj.MultiheadAttention(2), SelfAttention(4, 2, batch_first=True), (3, 4)),
     "conv, flatten, linear": (
         nj.Sequential(nj.Conv2d(5, 3), nj.ReLU(), nj.MaxPool2d(2), nj.Flatten(), nj.Linear(3)),

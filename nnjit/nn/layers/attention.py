@@ -68,6 +68,7 @@ class MultiheadAttention(SequenceLayer):
     causal: bool = False
 
     _width_in_pytorch = "embed_dim"
+    _order_in_pytorch = "embed_dim num_heads dropout bias"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,6 +167,7 @@ class TransformerEncoderLayer(SequenceLayer):
     causal: bool = False
 
     _width_in_pytorch = "d_model"
+    _order_in_pytorch = "d_model nhead dim_feedforward dropout activation"
 
     def __post_init__(self) -> None:
         super().__post_init__()

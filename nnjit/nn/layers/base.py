@@ -10,7 +10,7 @@ import numpy as np
 from nnjit.backends.devices import canonical
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Value
-from nnjit.nn.module import Module
+from nnjit.nn.module import ONE_OUTPUT, Module
 
 Kind = TypeVar("Kind")
 
@@ -27,6 +27,9 @@ class Layer(Module):
 
     _width_in_pytorch: ClassVar[str | None] = None
     """The first argument of PyTorch's layer, if that is the input's width, which is inferred here."""
+
+    _order_in_pytorch: ClassVar[str | None] = None
+    """PyTorch's positional arguments, if they are not the width and then our options in their order."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if args or kwargs:  # copying and unpickling pass none
@@ -49,6 +52,7 @@ class Layer(Module):
         """The correct call to suggest, if these arguments are those of PyTorch's layer."""
         names = [option.name for option in dataclasses.fields(cls) if option.name != "device"]
         in_pytorch = [cls._width_in_pytorch, *names] if cls._width_in_pytorch else names
+        in_pytorch = cls._order_in_pytorch.split() if cls._order_in_pytorch else in_pytorch
         options = dict(zip(in_pytorch, args, strict=False)) | kwargs
         has_width = options.pop(cls._width_in_pytorch or "", None) is not None
         try:
@@ -79,7 +83,7 @@ class SequenceLayer(Layer):
     @classmethod
     def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         options = {name: value for name, value in kwargs.items() if name != "batch_first"}
-        advice = super()._advice(args, options) if len(args) <= 3 else None  # later ones lie elsewhere in PyTorch
+        advice = super()._advice(args, options)
         if "batch_first" not in kwargs:
             return advice
         has_width = len(args) > 1 or cls._width_in_pytorch in kwargs
@@ -102,5 +106,7 @@ def require_float_input(x: Value) -> None:
 
 
 def require_rank(x: Value, least: int, most: float, expected: str) -> None:
+    if isinstance(x, tuple):
+        raise ShapeError(f"expected an array of shape {expected}, but got a tuple.{ONE_OUTPUT}")
     if not least <= x.ndim <= most:
         raise ShapeError(f"expected an input of shape {expected}, but got {x.shape}.")

@@ -91,6 +91,8 @@ class Embedding(Layer):
     sparse: bool = False
     weight_init: InitializerLike | None = None
 
+    _order_in_pytorch = "num_embeddings dim padding_idx"
+
     def _check_options(self) -> None:
         whole_length("num_embeddings", self.num_embeddings), whole_length("dim", self.dim)
         flag("sparse", self.sparse)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,12 +78,7 @@ class GroupNorm(Layer):
 
     _width_in_pytorch = "num_channels"
 
-    @classmethod
-    def _advice(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """In PyTorch's layer the width comes second."""
-        if len(args) == 1:
-            return super()._advice((), {"num_groups": args[0], **kwargs})
-        return super()._advice((*args[1::-1], *args[2:]), kwargs)
+    _order_in_pytorch = "num_groups num_channels eps"
 
     def _check_options(self) -> None:
         whole_length("num_groups", self.num_groups), positive("eps", self.eps)

@@ -38,6 +38,7 @@ class RecurrentLayer(SequenceLayer):
     output: Literal["both", "sequence", "last"] = "both"
 
     _width_in_pytorch: ClassVar[str] = "input_size"
+    _order_in_pytorch = "input_size hidden_size num_layers"
 
     @property
     def _cell(self) -> CellName:
@@ -68,7 +69,7 @@ class RecurrentLayer(SequenceLayer):
         require_float_input(x)
         firsts, lasts = self._first_states(x, state), list[Sequence[Value]]()
         ragged = [] if lengths is None else [_checked_lengths(lengths, x)]
-        for lengths in ragged:  # where no model has checked them, a wrong one must still show
+        if lengths is not None:  # where no model has checked them, a wrong one must still show
             is_valid = ((lengths >= 0) & (lengths <= as_value(x.shape[1])))[:, None]
             firsts = [[ops.where(is_valid, part, np.nan) for part in first] for first in firsts]
         for depth in range(self.num_layers):
@@ -106,6 +107,8 @@ class RecurrentLayer(SequenceLayer):
         if not (len(parts) == part_count and is_traced and all(same_shape(part.shape, shape) for part in parts)):
             form = "a pair (h, c) of traced floats, each" if part_count == 2 else "one traced array of floats"
             hint = " Lengths go by keyword: `lengths=`." * (isinstance(state, Value) and state.ndim == 1)
+            is_shared = any(getattr(part, "shape", ())[1:2] == (1,) for part in parts)
+            hint += " For one state in every row, use `nj.ops.broadcast_to`." * is_shared
             raise ShapeError(
                 f"expected `state` to be {form} of shape (layers * directions, batch, hidden_size) = {shape}, but got "
                 f"{' and '.join(map(_described, parts)) or 'nothing'}.{hint}"
@@ -125,7 +128,7 @@ def _checked_lengths(lengths: Any, x: Value) -> Value:
 
 
 def _described(given: Any) -> str:
-    return str(given.spec) if isinstance(given, Value) else f"a {type(given).__name__}"
+    return str(given.spec) if isinstance(given, Value) else f"a plain {type(given).__name__}"
 
 
 def _side_by_side(directions: Sequence[Value]) -> Value:

@@ -40,6 +40,8 @@ class Upsample(Layer):
     mode: str = "nearest"
     align_corners: bool = False
 
+    _order_in_pytorch = "size scale_factor mode align_corners"
+
     def _check_options(self) -> None:
         if not isinstance(self.mode, str) or self.mode not in AXES:
             raise unknown("mode", self.mode, AXES)
@@ -86,7 +88,8 @@ class AdaptiveAvgPool2d(Layer):
         given: Any = self.output_size if isinstance(self.output_size, tuple | list) else [self.output_size] * 2
         if len(given) != 2:
             raise ShapeError(f"`output_size` must be an integer or a pair (height, width), but got {given!r}.")
-        height, width = (n if m is None else whole_length("output_size", m) for n, m in zip(image, given, strict=True))
+        wanted = (n if m is None else m for n, m in zip(image, given, strict=True))
+        height, width = (n if isinstance(n, Size) else whole_length("output_size", n) for n in wanted)
         return height, width
 
     def forward(self, x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
+from typing import Any
 
 from nnjit import ops
 from nnjit.errors import DataError, ShapeError
@@ -83,8 +84,10 @@ class DiffLinear(Affine):
             self._tracer().mark_sparse(weights[0], axis=1)
         return weights
 
-    def __repr__(self) -> str:
-        return super().__repr__().removesuffix(")") + ", sparse=True" * self._is_sparse + ")"
+    @classmethod
+    def _call_with(cls, options: dict[str, Any]) -> str:
+        is_sparse = options.get("sparse") or options.get("_is_sparse")
+        return super()._call_with(options).removesuffix(")") + ", sparse=True" * bool(is_sparse) + ")"
 
     def _width(self) -> int:
         if self.in_features is not None:

@@ -109,6 +109,8 @@ class TransposedConvolution(Filtering):
     weight_init: InitializerLike | None = None
     bias_init: InitializerLike | None = None
 
+    _order_in_pytorch = "in_channels out_channels kernel_size stride padding output_padding groups bias dilation"
+
     def _check_options(self) -> None:
         super()._check_options()
         _per_axis("padding", self.padding, self.axes, least=0)
@@ -167,6 +169,8 @@ class MaxPooling(Pooling):
     _: KW_ONLY
     dilation: PairLike = 1
     ceil_mode: bool = False
+
+    _order_in_pytorch = "kernel_size stride padding dilation"
 
     def _check_options(self) -> None:
         super()._check_options()
