@@ -116,6 +116,7 @@ class Program(ABC):
     def __init__(self, device: Device, settings: Settings) -> None:
         self.device, self.settings = device, settings
         self.nbytes = 0  # of its constants and tables
+        self.read_only_bytes = 0  # of the weights that its plan reads whole and never changes
         self.scratch_pool = Scratch()
 
     def constant(self, values: np.ndarray) -> Array:

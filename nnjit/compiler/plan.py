@@ -24,6 +24,7 @@ from nnjit.graph import Constant, Graph, Layout, Node, Ref, Value
 from nnjit.ops.collective import AllReduce
 from nnjit.ops.elementwise import Update
 from nnjit.ops.host import HostCall
+from nnjit.ops.index import Lookup
 from nnjit.ops.jumps import ASSIGN, Jump, Leave
 from nnjit.ops.plumbing import Fused, Transfer
 from nnjit.support.interruptions import ctrl_c_delayed
@@ -88,11 +89,13 @@ class Plan(Executable):
         self._kept_alive = list({id(memory): memory for _, memory, _ in self._storage.values()}.values())
         self._constant_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
         self._working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or _moves_data(n)]
-        segments = self._segments_of(self._working)
         written = (memory.owners[value].node.op for node in self._working for value in node.outputs)
-        changes_state = any(isinstance(op, Ref) for op in written)
+        changed = {op for op in written if isinstance(op, Ref)}
+        read = (memory.owners[x].node.op for n in self._working if not isinstance(n.op, Lookup) for x in n.inputs)
+        self._read_only_bytes = sum(ref.spec.nbytes for ref in {op for op in read if isinstance(op, Ref)} - changed)
+        segments = self._segments_of(self._working)
         is_one_program = len(segments) == len(self.programs) == 1
-        self.repeat = self.programs[0].run if is_one_program else partial(_repeat, segments, changes_state)
+        self.repeat = self.programs[0].run if is_one_program else partial(_repeat, segments, bool(changed))
         self._inputs = list(map(self._bound, graph.inputs))
         self._outputs = list(map(self._bound, graph.outputs))
         self._writers = list(enumerate(device.writer(array) for device, array in self._inputs))
@@ -139,7 +142,7 @@ class Plan(Executable):
 
     def _program(self, device: str) -> Program:
         program = open_device(device).program(self._settings)
-        program.scratch_pool = self._workspace.scratch[device]
+        program.scratch_pool, program.read_only_bytes = self._workspace.scratch[device], self._read_only_bytes
         return program
 
     def _allocate(self, variables: Mapping[Ref, Storage]) -> dict[Value, Storage]:

@@ -27,6 +27,7 @@ from nnjit.ops.dense import Linear
 
 MOST_ROWS = 3
 REGISTERS = 8  # enough sums in flight to keep two multiply-add units busy
+CORE_CACHE_BYTES = 2**20
 DEPTH = 256  # terms at a time: their weights stay in cache for the next row, and rounding errors stay small
 
 
@@ -100,7 +101,9 @@ def few_rows_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
     x, y = as_matrix(x), as_matrix(call.output)
     precompile_variants(program, call)
-    parts = program.split(len(weight), streaming(weight) / 4, REGISTERS * lanes(y.dtype))
+    # Weights that outgrow one core's cache come slowly, and shared out they may stay in those of several.
+    cost = streaming(weight) / (1 if program.read_only_bytes > CORE_CACHE_BYTES else 4)
+    parts = program.split(len(weight), cost, REGISTERS * lanes(y.dtype))
     shards = [[(multiply_rows, x, weight.T, bias[0] if bias else y[0, :0], y, part.start, part.stop)] for part in parts]
     if len(shards) > 1:
         program.launch_shards(shards)
