@@ -272,7 +272,11 @@ MISTAKES = [
     (build(lambda rnn, x, n: rnn(x, x[None, :, 0])), nj.ShapeError, "a pair (h, c)"),
     (build(lambda rnn, x, n: rnn(x, x[:, 0]), nj.GRU), nj.ShapeError, "(1, batch, 3), but got float32[batch, 3]"),
     (build(lambda rnn, x, n: rnn(x, lengths=n[:, None])), nj.ShapeError, "(batch,), but got int64[batch, 1]"),
-    (build(lambda rnn, x, n: rnn(x, lengths=[1, 2])), nj.ShapeError, "but got a plain list. Make it an input of the net"),
+    (
+        build(lambda rnn, x, n: rnn(x, lengths=[1, 2])),
+        nj.ShapeError,
+        "but got a plain list. Make it an input of the net",
+    ),
     (build(lambda rnn, x, n: rnn(x, lengths=n / 2)), nj.DataError, "expected integers for `lengths`"),
 ]
 
