@@ -103,6 +103,8 @@ class HostCall(Op, saved_as="op.host_call"):
         return bool(kinds & ({"CUDADispatcher", "FakeCUDAKernel"} if self.link == "cuda" else {"CPUDispatcher"}))
 
     def infer(self, *inputs: Spec) -> list[Spec]:
+        if len(inputs) < (count := max(len(self.signature.arguments), 1)):
+            raise ShapeError(f"expected {count} input{'s' * (count > 1)}, but got {len(inputs)}")
         return list(self.signature.results) or [NOTHING]
 
     def reference(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
