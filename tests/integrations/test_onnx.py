@@ -78,6 +78,10 @@ LAYERS = [
     (nj.Standardize(np.arange(6), np.arange(6) / 3), VECTOR, "Sub Div"),
     (nj.Flatten(), IMAGE, "Flatten"),
     (nj.Reshape((-1, 2)), IMAGE, "Reshape"),
+    # These are dozens of operators, of which the ones after "..." must be there.
+    (nj.MultiheadAttention(1, causal=True), SEQUENCE, "... MatMul Exp"),
+    (nj.TransformerEncoderLayer(1, dim_feedforward=4), SEQUENCE, "... MatMul Exp LayerNormalization"),
+    *((kind(3, output="sequence"), SEQUENCE, "... Scan") for kind in (nj.LSTM, nj.GRU, nj.RNN)),
 ]
 
 
@@ -92,7 +96,10 @@ def test_a_layer(layer, shape, operators, dtype):
     x = np.arange(42).reshape(7, 6) % 5 if isinstance(layer, nj.Embedding) else floats(7, *shape).astype(dtype)
     model = built(layer, shape, dtype=dtype, input_dtype=x.dtype)
     exported = assert_reproduces(model, x, run=Exported.in_any_runtime)
-    assert dtype == "float64" or exported.operators == operators.split()
+    if operators.startswith("..."):
+        assert dtype == "float64" or set(operators.split()[1:]) <= set(exported.operators)
+    else:
+        assert dtype == "float64" or exported.operators == operators.split()
 
 
 @nj.activation

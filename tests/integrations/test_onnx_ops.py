@@ -65,7 +65,7 @@ def test_a_rule_matches_the_reference(op_type, dtype, data):
         pool.AvgPool2d,
     )  # in ONNX's own evaluator
     op, arrays = data.draw(cases(ROWS[op_type], dtype, few=is_slow))
-    if getattr(op, "kind", None) == "sum":  # ONNX Runtime adds floats up one by one, and integers as float64
+    if getattr(op, "kind", None) in ("sum", "mean"):  # ONNX Runtime adds floats one by one, and integers as float64
         arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order
     if isinstance(op, random.Draw):
         op = op.for_part(None)  # only a rank's training step draws for part of an array

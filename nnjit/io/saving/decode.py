@@ -122,6 +122,8 @@ class Decoder:
                     f"`functions` has {fields['function']!r}; pass what `nj.lift` or `nj.foreign` made of it."
                 )
             check_fields(cls, fields)
+            if issubclass(cls, Op):  # a kernel is typed by its arguments, and takes no integer past 64 bits
+                fields |= {name: float(x) for name, x in fields.items() if _field_types(cls)[name] is float}
         instance = cls(**fields)
         return instance.successor() if isinstance(instance, BatchMultiple) else instance
 
