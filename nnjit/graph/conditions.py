@@ -70,3 +70,9 @@ def agree(a: Length, b: Length) -> bool:
 def same_shape(first: Sequence[Length], second: Sequence[Length]) -> bool:
     """Whether two shapes may be equal."""
     return first == second or (len(first) == len(second) and all(map(agree, first, second)))
+
+
+def stretches(shape: Sequence[Length], target: Sequence[Length]) -> bool:
+    """Whether `shape` may broadcast to `target`."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(n == 1 or agree(n, wanted) for n, wanted in pairs)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnjit.errors import DataError, ShapeError, TraceError
 from nnjit.graph import Size, Value, constant
-from nnjit.graph.conditions import agree
+from nnjit.graph.conditions import stretches
 from nnjit.graph.operators import ARRAY_METHODS
 from nnjit.graph.trace import at_users_line
 from nnjit.ops.assignment import require_in_range
@@ -80,8 +80,7 @@ def _fitted(given: Any, x: Value, shape: tuple[Any, ...]) -> Value:
         require_in_range(x, values)
         values = constant(values, x.dtype)
     extra = max(values.ndim - len(shape), 0)
-    aligned = zip(values.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
-    if not all(length == 1 or agree(length, wanted) for length, wanted in aligned):
+    if not stretches(values.shape, (*[1] * extra, *shape)):
         raise ShapeError(
             at_users_line(f"The index names {shape} places, but the values have the shape {values.shape}.")
         )

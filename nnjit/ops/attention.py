@@ -7,21 +7,20 @@ the forward one did, and computes the weights again.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value
-from nnjit.graph.conditions import agree, at_least, same_shape
-from nnjit.graph.spec import Shape
+from nnjit.graph.conditions import agree, at_least, same_shape, stretches
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.creation import length_value, positions
+from nnjit.ops.dispatch import Array
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.stop_gradient import StopGradient
 
-Array: TypeAlias = Any  # a NumPy array or a traced value: the reference and the decomposition share their formulas
 Item = TypeVar("Item")
 
 SEEDS = 2**32
@@ -179,13 +178,6 @@ class AttentionGradient(Attending):
 def _divides(part: Any, whole: Any) -> bool:
     return agree(part, whole) or (
         isinstance(part, int) and isinstance(whole, int) and 0 < part < whole and not whole % part
-    )
-
-
-def stretches(shape: Shape, target: Shape) -> bool:
-    """Whether `shape` broadcasts to `target`."""
-    return len(shape) <= len(target) and all(
-        n == 1 or agree(n, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
     )
 
 

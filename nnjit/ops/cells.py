@@ -6,14 +6,14 @@ activated gates, and whatever else the cell keeps.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnjit.graph import Value
 from nnjit.ops.activation import relu, sigmoid
+from nnjit.ops.dispatch import Array
 
-Array: TypeAlias = Any  # a NumPy array or a traced value
 Arrays: TypeAlias = Sequence[Array]
 CellName: TypeAlias = Literal["lstm", "gru", "tanh", "relu"]
 

@@ -165,6 +165,5 @@ def conv1d(
     if weight.shape[1] * groups != x.shape[1] and x.shape[1] % groups == 0:
         expected = weight.shape[0], x.shape[1] // groups, weight.shape[2]
         raise ShapeError(f"conv1d expected for {x.shape} a weight of shape {expected}, but got {weight.shape}.")
-    settings = {"stride": stride, "padding": padding, "dilation": dilation}
-    settings = {name: along_row(name, value) for name, value in settings.items()}
+    settings = along_row(stride=stride, padding=padding, dilation=dilation)
     return as_sequences(conv2d(images, as_images(weight), bias, groups=groups, **settings))

@@ -88,6 +88,5 @@ def conv_transpose1d(
     """`conv_transpose2d` for sequences (batch, in, length) and a weight (in, out / groups, size)."""
     images = as_images(x)
     _check_weight("conv_transpose1d", x, weight, groups, "size")
-    settings = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-    settings = {name: along_row(name, value) for name, value in settings.items()}
+    settings = along_row(stride=stride, padding=padding, output_padding=output_padding, dilation=dilation)
     return as_sequences(conv_transpose2d(images, as_images(weight), bias, groups=groups, **settings))

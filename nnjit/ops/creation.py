@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Size, Spec, Value, constant
-from nnjit.graph.conditions import agree
+from nnjit.graph.conditions import stretches
 from nnjit.graph.node import Alias
 from nnjit.graph.places import writes_ignored
 from nnjit.graph.size import Length, has_batch
@@ -84,14 +84,14 @@ def broadcast_to(x: Any, shape: Any) -> Any:
 
 
 def _broadcast(x: Value, shape: Shape) -> Value:
-    pairs = list(zip(x.shape[::-1], shape[::-1], strict=False))
-    if x.ndim > len(shape) or not all(n == 1 or agree(n, wanted) for n, wanted in pairs):
+    if not stretches(x.shape, shape):
         raise ShapeError(f"Cannot broadcast {x.shape} to {shape}.")
     if not any(map(has_batch, shape)):
         return reduce.broadcast_to(x, shape)
     # A predictor finds what depends on the batch size by following values, and would miss it in a `Broadcast`.
     fixed = tuple(1 if has_batch(length) else length for length in shape)
     givers = [reshape(positions(n), (n, *[1] * after)) for after, n in enumerate(shape[::-1]) if has_batch(n)]
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
     is_assumed = any(n not in (1, wanted) for n, wanted in pairs)  # then only the `Map` checks it
     for giver in reduce.broadcast_to(constant(0, np.int64), fixed), *givers:
         if is_assumed or broadcast_shapes(x.shape, giver.shape) != x.shape:

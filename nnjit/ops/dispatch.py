@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from nnjit.graph.trace import TRACE, net_floats
 from nnjit.scalar import Scalar
 from nnjit.scalar.expression import as_expression, probing
 from nnjit.support.arrays import plain_array
+
+Array: TypeAlias = Any  # a NumPy array or a traced value, so that a reference and a decomposition share their formulas
 
 DTYPES = tuple(map(np.dtype, ("bool", "int64", "float32", "float64")))
 

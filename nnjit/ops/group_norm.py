@@ -6,7 +6,6 @@ normalisation, the mean is subtracted twice.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Size, Spec, Value
 from nnjit.graph.conditions import at_least
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
-
-Array: TypeAlias = Any  # a NumPy array or a traced value: the reference and the decomposition share their formulas
+from nnjit.ops.dispatch import Array
+from nnjit.ops.norm import by_channel
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,6 @@ class Grouping(Op):
         return distance / std, std
 
 
-def _by_channel(vector: Array, x: Array) -> Array:
-    return vector.reshape((*vector.shape, *[1] * (x.ndim - 2)))
-
-
 @dataclass(frozen=True)
 class GroupNorm(Grouping, saved_as="op.group_norm"):
     """(x, weight, bias) -> (x - mean) / sqrt(variance + eps) * weight + bias"""
@@ -63,7 +58,7 @@ class GroupNorm(Grouping, saved_as="op.group_norm"):
         return x
 
     def decompose(self, x: Array, weight: Array, bias: Array) -> Array:
-        return self._standardized(x)[0] * _by_channel(weight, x) + _by_channel(bias, x)
+        return self._standardized(x)[0] * by_channel(weight, x) + by_channel(bias, x)
 
     reference = decompose
 
@@ -85,7 +80,7 @@ class GroupNormGradients(Grouping):
         return x, weight, weight
 
     def decompose(self, cotangent: Array, x: Array, weight: Array) -> tuple[Array, Array, Array]:
-        (normal, std), scaled = self._standardized(x), cotangent * _by_channel(weight, x)
+        (normal, std), scaled = self._standardized(x), cotangent * by_channel(weight, x)
         dx = (scaled - self._mean(scaled) - normal * self._mean(scaled * normal)) / std
         others = 0, *range(2, x.ndim)
         return dx, (cotangent * normal).sum(others), cotangent.sum(others)

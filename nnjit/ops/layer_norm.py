@@ -9,7 +9,6 @@ even where a row's values differ only in their last digits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,10 +17,8 @@ from nnjit.graph import Node, Op, Spec, Value, constant
 from nnjit.graph.size import has_batch, is_free
 from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
-from nnjit.ops.dispatch import array_function
+from nnjit.ops.dispatch import Array, array_function
 from nnjit.support.options import non_negative
-
-Array: TypeAlias = Any  # a NumPy array or a traced value: the reference and the decomposition share their formulas
 
 
 @dataclass(frozen=True)

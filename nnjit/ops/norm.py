@@ -17,11 +17,10 @@ from nnjit.ops import reduce
 from nnjit.ops.checks import require_floats, require_gradient, require_shape
 from nnjit.ops.collective import Shard
 from nnjit.ops.creation import length_value
-from nnjit.ops.dispatch import array_function
+from nnjit.ops.dispatch import Array, array_function
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.layer_norm import layer_norm as layer_norm  # pickles of release 1 look for it here
 from nnjit.ops.plumbing import Unchanged
-from nnjit.ops.shape import reshape
 from nnjit.support.options import non_negative
 
 
@@ -44,9 +43,9 @@ def _total(rows: np.ndarray) -> np.ndarray:
     return rows.sum(tuple(range(rows.ndim - 1)))
 
 
-def _by_channel(vector: Value, x: Value) -> Value:
+def by_channel(vector: Array, x: Array) -> Array:
     """`vector` in the shape that broadcasts along the channels of `x`."""
-    return reshape(vector, (*vector.shape, *[1] * (x.ndim - 2)))
+    return vector.reshape((*vector.shape, *[1] * (x.ndim - 2)))
 
 
 def _other_axes(x: Value) -> list[int]:
@@ -70,9 +69,9 @@ class Spread(Op, saved_as="op.spread"):
         return offset, np.maximum(_total(distance**2) / count - offset**2, 0)
 
     def decompose(self, x: Value, center: Value) -> tuple[Value, Value]:
-        distance = x - _by_channel(center, x)
+        distance = x - by_channel(center, x)
         offset = reduce.mean(distance, _other_axes(x))
-        return offset, reduce.mean(distance * (distance - _by_channel(offset, x)), _other_axes(x))
+        return offset, reduce.mean(distance * (distance - by_channel(offset, x)), _other_axes(x))
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class BatchNorm(Normalization, saved_as="op.batch_norm"):
         return np.moveaxis((_rows(x) - center - offset) * (weight / self._std(variance)) + bias, -1, 1)
 
     def decompose(self, x: Value, *vectors: Value) -> Value:
-        center, offset, variance, weight, bias = (_by_channel(vector, x) for vector in vectors)
+        center, offset, variance, weight, bias = (by_channel(vector, x) for vector in vectors)
         return (x - center - offset) * (weight / self._std(variance)) + bias
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value | None]:
@@ -154,7 +153,7 @@ class BatchNormWeightGradients(Normalization):
     def decompose(
         self, cotangent: Value, x: Value, center: Value, offset: Value, variance: Value
     ) -> tuple[Value, Value]:
-        distance, axes = x - _by_channel(center, x) - _by_channel(offset, x), _other_axes(x)
+        distance, axes = x - by_channel(center, x) - by_channel(offset, x), _other_axes(x)
         return reduce.sum(cotangent * distance, axes) / self._std(variance), reduce.sum(cotangent, axes)
 
 
@@ -176,7 +175,7 @@ class BatchNormInputGradient(Normalization):
         return np.moveaxis((_rows(cotangent) - explained) * (weight / std), -1, 1)
 
     def decompose(self, cotangent: Value, x: Value, *vectors: Value) -> Value:
-        center, offset, variance, weight, dweight, dbias = (_by_channel(vector, x) for vector in vectors)
+        center, offset, variance, weight, dweight, dbias = (by_channel(vector, x) for vector in vectors)
         std, count = self._std(variance), length_value(math.prod(x.shape[axis] for axis in _other_axes(x)) or 1)
         explained = (x - center - offset) * (dweight / (std * count)) + dbias / count
         return (cotangent - explained) * (weight / std)

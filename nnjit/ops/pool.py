@@ -148,7 +148,7 @@ def _window(
 def _along_rows(pool: Callable[..., Value], x: Value, ceil_mode: bool, **settings: Any) -> Value:
     if settings["stride"] is None:
         del settings["stride"]
-    settings = {name: along_row(name, value) for name, value in settings.items()}
+    settings = along_row(**settings)
     return as_sequences(pool(as_images(x), ceil_mode=ceil_mode, **settings))
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from nnjit.errors import ShapeError
 from nnjit.graph import Op, Spec
 from nnjit.graph.conditions import at_least
-from nnjit.ops.cells import Array
 from nnjit.ops.checks import require_shape
 from nnjit.ops.creation import arange
 from nnjit.ops.dense import LinearInputGradient, LinearWeightGradient
+from nnjit.ops.dispatch import Array
 
 
 def require_sequences(x: Spec, lengths: Spec | None) -> None:

@@ -13,11 +13,12 @@ import numpy as np
 
 from nnjit.errors import ShapeError
 from nnjit.graph import Node, Op, Spec, Value, placeholder
-from nnjit.ops.cells import CELLS, Array, Arrays, CellName
+from nnjit.ops.cells import CELLS, Arrays, CellName
 from nnjit.ops.checks import require_floats, require_shape
 from nnjit.ops.control import COUNT
 from nnjit.ops.creation import length_value
 from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
+from nnjit.ops.dispatch import Array
 from nnjit.ops.index import IndexRange, Lookup
 from nnjit.ops.ragged import RaggedInputGradient, RaggedWeightGradient, real_steps, require_sequences
 from nnjit.ops.reduce import sum_to

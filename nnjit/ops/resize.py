@@ -6,7 +6,7 @@ taps, which are NumPy arrays where the lengths are known and traced values where
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -16,10 +16,9 @@ from nnjit.graph.conditions import at_least
 from nnjit.graph.size import Length
 from nnjit.ops.checks import require_floats, require_gradient
 from nnjit.ops.creation import arange, length_value
-from nnjit.ops.dispatch import as_value
+from nnjit.ops.dispatch import Array, as_value
 from nnjit.ops.window import Extent, image_size
 
-Array: TypeAlias = Any  # a NumPy array or a traced value
 Mode = Literal["nearest", "linear", "linear_corners", "area"]
 LARGEST_SCALE = 2.0**20  # and its inverse is the smallest
 

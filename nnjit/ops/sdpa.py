@@ -8,9 +8,9 @@ import numpy as np
 
 from nnjit.errors import DataError, ShapeError
 from nnjit.graph import Size, Value, constant
-from nnjit.graph.conditions import agree, at_least, same_shape
+from nnjit.graph.conditions import agree, at_least, same_shape, stretches
 from nnjit.graph.spec import Shape, broadcast_shapes
-from nnjit.ops.attention import SEEDS, Attention, stretches
+from nnjit.ops.attention import SEEDS, Attention
 from nnjit.ops.creation import astype, broadcast_to, promoted
 from nnjit.ops.dispatch import array_function
 from nnjit.ops.sampling import random_integers

@@ -56,8 +56,12 @@ def as_sequences(images: Value) -> Value:
     return reshape(images, (*images.shape[:2], images.shape[3]))
 
 
-def along_row(name: str, value: Any) -> Any:
-    """A setting for sequences, as the same setting for images of one row."""
+def along_row(**settings: Any) -> dict[str, Any]:
+    """Settings for sequences, as the same settings for images of one row."""
+    return {name: _for_one_row(name, value) for name, value in settings.items()}
+
+
+def _for_one_row(name: str, value: Any) -> Any:
     if name == "padding" and isinstance(value, str):
         return value
     least = 0 if name.endswith("padding") else 1

@@ -6,10 +6,8 @@ from nnjit.ops.elementwise import Map
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.reduce import Reduce
 from nnjit.ops.slices import Concatenate, SliceGradient
-from nnjit.scalar import Formula
 from nnjit.transforms.blocks import viewed
-
-ADD = Formula.trace(lambda a, b: a + b, 2, "add")
+from nnjit.transforms.linearity import is_sum
 
 
 def pool_before_relu(graph: Graph) -> Graph:
@@ -54,8 +52,7 @@ def join_slice_gradients(graph: Graph) -> Graph:
             padded = node.op(*inputs)
             parts[padded] = [(node.op, inputs[0])]
             return [padded]
-        is_sum = isinstance(node.op, Map) and node.op.formula == ADD and inputs[0].spec == inputs[1].spec
-        if not (is_sum and all(value in parts and value.dtype == node.output.dtype for value in inputs)):
+        if not (is_sum(node) and all(value in parts for value in inputs)):
             return None
         terms = sorted(parts[inputs[0]] + parts[inputs[1]], key=lambda term: term[0].start)
         axis = terms[0][0].axis

@@ -30,13 +30,15 @@ class Affine(Layer):
             if init is not None:
                 as_initializer(init)
 
-    def _weights(self, *shape: int) -> list[Value]:
+    def _weights(self, *shape: int, outputs: int | None = None) -> list[Value]:
+        """The bias has an element for each of `outputs`, which by default the first axis counts."""
         shape = tuple(fixed_length("weight", length) for length in shape)
         default = by_fan_in(math.prod(shape[1:]))
         weight = self.parameter("weight", shape, default if self.weight_init is None else self.weight_init)
         if not self.bias:
             return [weight]
-        return [weight, self.parameter("bias", shape[:1], default if self.bias_init is None else self.bias_init)]
+        init = default if self.bias_init is None else self.bias_init
+        return [weight, self.parameter("bias", (outputs or shape[0],), init)]
 
 
 @layer

@@ -78,8 +78,8 @@ class DiffLinear(Affine):
         weight, *bias = self._weights(self.out_features, self._width())
         return ops.sparse_linear(indices, values, weight, *(bias if previous is None else [previous]))
 
-    def _weights(self, *shape: int) -> list[Value]:
-        weights = super()._weights(*shape)
+    def _weights(self, *shape: int, outputs: int | None = None) -> list[Value]:
+        weights = super()._weights(*shape, outputs=outputs)
         if self._is_sparse:
             self._tracer().mark_sparse(weights[0], axis=1)
         return weights

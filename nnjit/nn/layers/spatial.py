@@ -8,7 +8,7 @@ from typing import ClassVar
 from nnjit import ops
 from nnjit.errors import ShapeError
 from nnjit.graph import Value
-from nnjit.nn.init import InitializerLike, by_fan_in
+from nnjit.nn.init import InitializerLike
 from nnjit.nn.layers.base import Layer, layer, require_float_input, require_rank
 from nnjit.nn.layers.dense import Affine
 from nnjit.nn.tracer import fixed_length
@@ -123,11 +123,7 @@ class TransposedConvolution(Filtering):
     def forward(self, x: Value) -> Value:
         self._check_input(x)
         shape = x.shape[1], self.out_channels // self.groups, *_per_axis("kernel_size", self.kernel_size, self.axes)
-        default = by_fan_in(math.prod(shape[1:]))  # PyTorch's, although this axis counts outputs
-        weights = [self.parameter("weight", shape, default if self.weight_init is None else self.weight_init)]
-        if self.bias:
-            init = default if self.bias_init is None else self.bias_init
-            weights.append(self.parameter("bias", (self.out_channels,), init))
+        weights = self._weights(*shape, outputs=self.out_channels)  # as in PyTorch, the fan-in then counts outputs
         names = "stride", "padding", "output_padding", "dilation", "groups"
         return getattr(ops, f"conv_transpose{self.axes}d")(x, *weights, **{name: getattr(self, name) for name in names})
 

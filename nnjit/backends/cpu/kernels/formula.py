@@ -54,7 +54,7 @@ def on_scalars(formula: Formula, dtype: np.dtype, arrays: Sequence[np.ndarray], 
     body = [f"x{n} = number(array{n}[()])" for n in range(formula.arity)]
     body += [*code.lines, *(f"array{n}[()] = {result}" for n, result in zip(targets, code.results, strict=True))]
     source = SCALAR_TEMPLATE.format(**_names(code, len(arrays)), body="; ".join(body))
-    return _jitted(source, dtype), _constants(code, dtype), *arrays
+    return jitted_loop(source, "formula_loop", dtype), constants_of(code, dtype), *arrays
 
 
 def _names(code: Code, arrays: int) -> dict[str, str]:
@@ -62,7 +62,7 @@ def _names(code: Code, arrays: int) -> dict[str, str]:
     return {"arrays": ", ".join(f"array{n}" for n in range(arrays)), "constants": constants}
 
 
-def _constants(code: Code, dtype: np.dtype) -> np.ndarray:
+def constants_of(code: Code, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.array(code.constants, dtype)
 
@@ -93,7 +93,7 @@ class FormulaLoop:
         stores = [f"row{n}[i] = {result}" for n, result in zip(targets, code.results, strict=True)]
         row = _row([*loads, *code.lines], stores)
         source = TEMPLATE.format(**_names(code, len(arrays)), row_setup="; ".join(row_setup), row=row)
-        self._kernel, self._constants = _jitted(source, dtype), _constants(code, dtype)
+        self._kernel, self._constants = jitted_loop(source, "formula_loop", dtype), constants_of(code, dtype)
         self._one_row = np.zeros((1, len(arrays)), np.int64)
 
     def over_rows(self, starts: np.ndarray, width: int, arrays: Sequence[np.ndarray]) -> Launch:
@@ -104,10 +104,12 @@ class FormulaLoop:
 
 
 @functools.cache
-def _jitted(source: str, dtype: np.dtype) -> Any:
+def jitted_loop(source: str, name: str, dtype: np.dtype, *helpers: Any) -> Any:
+    """The function `name` that `source` defines, as a kernel. It may call the maths library and the `helpers`."""
     namespace: dict[str, Any] = library(dtype) | {"unsigned": np.uint64, "__name__": __name__}
+    namespace |= {helper.__name__: helper for helper in helpers}
     exec(source, namespace)
-    loop = njit(namespace["formula_loop"])
+    loop = njit(namespace[name])
     # An epilogue's output is the very array of an input. That is safe here, but a check for overlap would refuse it.
     loop.skips_overlap_checks = True
     return loop

@@ -4,7 +4,6 @@ A row's gradient is summed where it is needed, once for its norm and once for it
 so that is quicker than to store it.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from nnjit.backends import layouts
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import prefetch
 from nnjit.backends.cpu.kernels.copy import clear
+from nnjit.backends.cpu.kernels.formula import constants_of, jitted_loop
 from nnjit.backends.cpu.kernels.sparse import add_weighted_rows
-from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import BYTES_PER_NANOSECOND, CpuProgram, chunks, streaming
 from nnjit.backends.registry import Call, kernel
 from nnjit.ops.sparse_update import RowNorms, SortEntries, UpdateRows
@@ -189,23 +188,12 @@ def _update_source(code: Code, shared: int, dtype: np.dtype) -> str:
     )
 
 
-@functools.cache
-def _jitted(source: str, dtype: np.dtype) -> Any:
-    helpers = {helper.__name__: helper for helper in (end_of_run, first_run, sum_run, prefetch)}
-    namespace: dict[str, Any] = library(dtype) | helpers | {"__name__": __name__}
-    exec(source, namespace)
-    loop = njit(namespace["update_runs"])
-    loop.skips_overlap_checks = True
-    return loop
-
-
 @kernel(UpdateRows, "cpu", layouts=layouts.rows_in_place)
 def update_rows(program: CpuProgram, call: Call) -> None:
     scalars, gradient, tables = call.op.split(call.stored[: len(call.inputs)])
     code, dtype = emit(call.op.formula), tables[0].dtype
-    with np.errstate(over="ignore"):
-        constants = np.array(code.constants, dtype)
-    loop = _jitted(_update_source(code, len(scalars), dtype), dtype)
+    source, constants = _update_source(code, len(scalars), dtype), constants_of(code, dtype)
+    loop = jitted_loop(source, "update_runs", dtype, end_of_run, first_run, sum_run, prefetch)
     arrays = *(scalar.reshape(1) for scalar in scalars), *tables
     runs_ahead = min(-(-BYTES_AHEAD // max(tables[0][0].nbytes, 1)), 16)
     _launch_over_runs(program, loop, tuple(gradient), 1 + 2 * len(tables), runs_ahead, constants, *arrays)
