@@ -24,7 +24,7 @@ def canonical(name: object, also: tuple[str, ...] = ()) -> str:
 
 def open_device(name: str) -> Device:
     """The device of this name. Raises `DeviceError`, saying what to install, if it is not there."""
-    kind, _, index = canonical(name).partition(":")
+    kind, _, index = (name if name == "cpu" else canonical(name)).partition(":")
     return cuda.open_device(int(index or 0)) if kind == "cuda" else _open_cpu()
 
 

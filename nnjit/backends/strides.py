@@ -18,6 +18,8 @@ def steps(array: Array) -> tuple[int, ...]:
 
 def flat(array: Array) -> Array:
     """The elements of an array without gaps, as a vector in memory order."""
+    if array.ndim < 2:
+        return array.reshape(-1)
     return array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis])).reshape(-1)
 
 

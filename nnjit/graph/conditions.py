@@ -41,6 +41,10 @@ def assumptions() -> Iterator[list[Condition]]:
         _noted.reset(token)
 
 
+def are_noted() -> bool:
+    return _noted.get() is not None
+
+
 def _assume(condition: Condition) -> bool:
     if (noted := _noted.get()) is not None:
         noted.append(condition)

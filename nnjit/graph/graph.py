@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -131,8 +132,9 @@ def remade(node: Node, inputs: Sequence[Value], rule: Rule, where: Scope | None 
         fresh = {value.node: Input(spec) for value, spec in zip(graph.inputs, specs, strict=True)}
         return graph.rewrite(lambda old, new: Node(fresh[old], (), Scope()).outputs if old in fresh else rule(old, new))
 
-    op = node.op.with_graphs(*map(rewritten, node.op.graphs)) if node.op.graphs else node.op
-    return Node(op, inputs, where).outputs
+    if node.op.graphs:
+        return Node(node.op.with_graphs(*map(rewritten, node.op.graphs)), inputs, where).outputs
+    return Node(node.op, inputs, where, like=node if node.outputs[0].node is node else None).outputs  # not a stand-in
 
 
 def ancestors(roots: Iterable[Node]) -> tuple[Node, ...]:
@@ -143,4 +145,4 @@ def ancestors(roots: Iterable[Node]) -> tuple[Node, ...]:
         producers = {value.node for value in pending.pop().inputs} - found
         found |= producers
         pending += producers
-    return tuple(sorted(found, key=lambda node: node.serial))
+    return tuple(sorted(found, key=operator.attrgetter("serial")))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from nnjit.errors import ShapeError, TraceError
 from nnjit.graph.advice import missing_attribute
+from nnjit.graph.conditions import are_noted
 from nnjit.graph.operators import ARRAY_FUNCTIONS, ARRAY_METHODS, called, traced_ufunc, untraceable
 from nnjit.graph.places import Place, note_write, place_of, refuse_use
 from nnjit.graph.size import Size
@@ -31,21 +33,25 @@ class Scope(NamedTuple):
 
 _scope = ContextVar("scope", default=Scope())  # noqa: B039 (a Scope is immutable)
 _serials = itertools.count()
+_spec_of = operator.attrgetter("spec")
 
 
 def current_scope() -> Scope:
     return _scope.get()
 
 
-@contextmanager
-def scope(layer: str | None = None, device: str | None = None) -> Iterator[None]:
+class scope:  # a class, since a generator would take longer than making a node
     """Nodes made inside belong to `layer` and run on `device`. What is left out is inherited."""
-    outer = _scope.get()
-    token = _scope.set(Scope(outer.layer if layer is None else layer, device or outer.device))
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+
+    def __init__(self, layer: str | None = None, device: str | None = None) -> None:
+        self._layer, self._device = layer, device
+
+    def __enter__(self) -> None:
+        layer, device = _scope.get()
+        self._token = _scope.set(Scope(layer if self._layer is None else self._layer, self._device or device))
+
+    def __exit__(self, *exception: object) -> None:
+        _scope.reset(self._token)
 
 
 @contextmanager
@@ -66,7 +72,10 @@ class Node:
         origin: in a net, the user's line that made it.
     """
 
-    def __init__(self, op: Op, inputs: Sequence[Value], where: Scope | None = None) -> None:
+    _overwritten: dict[Value, Value] | None = None
+
+    def __init__(self, op: Op, inputs: Sequence[Value], where: Scope | None = None, like: Node | None = None) -> None:
+        """`like` is a node of the same op. If its inputs have the same specs, the shape rule need not run again."""
         self.op, self.inputs = op, tuple([value.current() for value in inputs])
         self.scope = where or _scope.get()
         self.serial = next(_serials)
@@ -76,11 +85,15 @@ class Node:
             value.require_in_reach()
         for value in inputs if self.trace and self.trace.writes else ():
             value.require_unchanged()
-        try:
-            specs = op.infer(*(value.spec for value in inputs))
-        except ShapeError as error:
-            raise ShapeError(f"{self}: {error}.") from None
-        self.outputs = tuple(Value(spec, self) for spec in ([specs] if isinstance(specs, Spec) else specs))
+        if like and not are_noted() and all(map(operator.is_, map(_spec_of, inputs), map(_spec_of, like.inputs))):
+            specs: Any = map(_spec_of, like.outputs)
+        else:
+            try:
+                specs = op.infer(*map(_spec_of, inputs))
+            except ShapeError as error:
+                raise ShapeError(f"{self}: {error}.") from None
+        specs = [specs] if isinstance(specs, Spec) else specs
+        self.outputs: tuple[Value, ...] = tuple([Value(spec, self) for spec in specs])
         if op.impure and self.trace:
             self.trace.effects.append(self)
 
@@ -94,10 +107,15 @@ class Node:
         assert self.scope.device is not None, "the graph has not been placed"
         return self.scope.device
 
-    @cached_property
+    @property
     def overwritten(self) -> dict[Value, Value]:
         """For each output that is computed in place, the input whose memory it takes over."""
-        return {self.outputs[new]: self.inputs[old] for new, old in self.op.overwrites(len(self.inputs)).items()}
+        if self._overwritten is None:  # a `cached_property` takes a lock
+            positions = self.op.overwrites(len(self.inputs))
+            self._overwritten = (
+                {self.outputs[new]: self.inputs[old] for new, old in positions.items()} if positions else {}
+            )
+        return self._overwritten
 
     @property
     def has_effect(self) -> bool:

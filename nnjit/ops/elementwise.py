@@ -166,8 +166,9 @@ class Update(Op):
         return inputs[: self.shared], [inputs[at : at + size] for at in range(self.shared, len(inputs), size)]
 
     def overwrites(self, input_count: int) -> dict[int, int]:
-        _, groups = self.split(range(input_count))
-        return dict(enumerate(index for group in groups for index in group[-len(self.formula.results) :]))
+        size, results = self.formula.arity - self.shared, len(self.formula.results)
+        ends = range(self.shared + size, input_count + 1, size)
+        return dict(enumerate([index for end in ends for index in range(end - results, end)]))
 
     def infer(self, *inputs: Spec) -> list[Spec]:
         scalars, groups = self.split(inputs)

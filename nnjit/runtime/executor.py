@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from nnjit.ops.collective import Shard
 from nnjit.runtime.call import CallFrame
 from nnjit.runtime.plan_cache import PlanCache, Prepared
 from nnjit.runtime.variables import Allocation, Variable
+from nnjit.support.first_use import collection_paused
 from nnjit.support.interruptions import Exclusive, fork_delayed
 
 COUNTER = Spec((), "int64")
@@ -78,6 +79,7 @@ class Executor(Exclusive):
         `owner` describes it for error messages, if it is a user's function.
         """
         with (
+            nullcontext() if owner else collection_paused(),
             detached(),
             tracing(owner) as trace,
             closing(CallFrame(trace, self.healthy, self.seed, self.calls, shard)) as call,
@@ -96,7 +98,7 @@ class Executor(Exclusive):
         return Traced(graph, results, variables, owners, can_diverge, revisions)
 
     def plan(self, traced: Traced, workspace: Workspace | None = None) -> Runnable:
-        with detached():
+        with detached(), collection_paused():  # each pass leaves a graph behind
             return self.placing_engine(traced).plan(traced.graph, workspace)
 
     def placing_engine(self, traced: Traced) -> Engine:

@@ -39,8 +39,10 @@ _interning = threading.RLock()
 
 
 def intern(kind: str, operands: tuple[Expression, ...] = (), value: Any = None) -> Expression:
+    if (known := _interned.get(key := (kind, operands, repr(value)))) is not None:
+        return known
     with fork_delayed(), _interning:
-        return _interned.setdefault((kind, operands, repr(value)), Expression(kind, operands, value))
+        return _interned.setdefault(key, Expression(kind, operands, value))
 
 
 def constant(value: float) -> Expression:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,9 +13,22 @@ from nnjit.scalar.derivative import derivative
 from nnjit.scalar.expression import Expression, Number, Scalar, apply, as_expression, in_order, intern
 from nnjit.scalar.primitives import BITWISE, PRIMITIVES
 
+Result = TypeVar("Result")
+
 
 def argument(position: int) -> Expression:
     return intern("input", value=position)
+
+
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a pure function whose first argument is a formula. Each net of a sweep needs the same few."""
+    by_name = lru_cache(512)(lambda name, *arguments: function(*arguments))  # equal formulas may differ in name
+    return wraps(function)(lambda formula, *others: by_name(formula.name, _plain(formula), *others))
+
+
+def _plain(formula: Formula) -> Formula:
+    """Without the user's function, which a cache must not keep alive."""
+    return replace(formula, retrace=None) if formula.retrace else formula
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,7 @@ class Formula:
         shape = np.broadcast_shapes(*(array.shape for array in arrays))
         return [np.broadcast_to(values[result], shape).copy() for result in self.results]
 
+    @remembered
     def pullback(self, position: int) -> Formula:
         """The gradient for one input, as a function of (the result's gradient, the result, the inputs)."""
         [result] = self.results
@@ -90,11 +104,12 @@ class Formula:
         [moved] = gradient._substituted({old: Scalar(argument(new)) for old, new in moves.items()})
         return Formula(f"{self.name} gradient", self.arity + 2, (as_expression(moved),))
 
-    def pruned(self) -> tuple[Formula, list[int]]:
+    @remembered
+    def pruned(self) -> tuple[Formula, tuple[int, ...]]:
         """The same function of only the inputs that it reads, and their former positions."""
         used = sorted(term.value for term in self.terms if term.kind == "input")
         results = self._substituted({argument(old): Scalar(argument(new)) for new, old in enumerate(used)})
-        return Formula(self.name, len(used), tuple(map(as_expression, results))), used
+        return Formula(self.name, len(used), tuple(map(as_expression, results))), tuple(used)
 
     def _substituted(self, replacements: Mapping[Expression, Number]) -> list[Number]:
         rebuilt: dict[Expression, Number] = {}

@@ -18,19 +18,20 @@ def undisturbed() -> Iterator[None]:
     An exception at an arbitrary line is lost in llvmlite's callbacks, or leaves LLVM or an import half done. Threads
     that enter a cycle of imports at different modules get each other's unfinished ones.
     """
-    with fork_delayed(), ctrl_c_delayed(even_repeated=True), _turn._changing, _garbage_collected():
-        yield
+    with fork_delayed(), ctrl_c_delayed(even_repeated=True), _turn._changing, collection_paused():
+        try:
+            yield
+        finally:
+            gc.collect(0)  # left for later, llvmlite's finalizers would swallow a Ctrl-C
 
 
 @contextmanager
-def _garbage_collected() -> Iterator[None]:
-    """Finalize the block's garbage at its end. Left for later, llvmlite's finalizers would swallow a Ctrl-C."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()  # so that all of it stays in the youngest generation, which is quick to collect
+def collection_paused() -> Iterator[None]:
+    """Keep the block's garbage in the youngest generation, which is quick to collect."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.enable()
-        gc.collect(0)
+        if was_enabled:
+            gc.enable()

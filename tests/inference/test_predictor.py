@@ -239,7 +239,7 @@ def test_sync_traces_and_plans_nothing_and_gives_a_new_predictors_bits(request, 
 
     def counting(kind):
         original = kind.__init__
-        monkeypatch.setattr(kind, "__init__", lambda *args: made.append(kind) or original(*args))
+        monkeypatch.setattr(kind, "__init__", lambda *args, **named: made.append(kind) or original(*args, **named))
 
     for kind in Trace, Node, Graph, Plan:
         counting(kind)

@@ -59,7 +59,7 @@ class Placer:
         device_for = partial(self._device_for, choice)
 
         def place(node: Node, inputs: list[Value]) -> tuple[Value, ...]:
-            return Node(node.op, inputs, Scope(node.scope.layer, device_for(node))).outputs
+            return Node(node.op, inputs, Scope(node.scope.layer, device_for(node)), like=node).outputs
 
         def decomposed(node: Node, read: Sequence[int]) -> Graph | None:
             if self.prefers_decomposition(node):
@@ -171,6 +171,9 @@ def insert_transfers(graph: Graph, locations: Mapping[Ref, Location]) -> Graph:
 
     A variable is where it is kept, an input arrives where it is first read, and a constant is simply made again.
     """
+    homes = {locations[node.op].device for node in graph.nodes if isinstance(node.op, Ref)}
+    if homes | {node.device for node in graph.nodes} == {"cpu"}:
+        return graph
     copies = Copies[tuple[Value, str]]()
 
     def on_device(value: Value, reader: Node) -> Value:
