@@ -46,6 +46,10 @@ def compiling() -> Iterator[None]:
     statistics["compiled"] += 1
 
 
+def is_stored(key: str) -> bool:
+    return os.path.exists(folder() / key)
+
+
 def load(key: str) -> bytes | None:
     try:
         stored = (folder() / key).read_bytes()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from nnjit.backends.prepared import PreparedWeights
 
 Array: TypeAlias = Any
 """A view of a device's memory: a NumPy array on the CPU, a `DeviceArray` on a GPU.
@@ -29,6 +31,7 @@ class Settings:
     threads: int = 1
     precision: str = "full"
     specialize: bool = False
+    prepared: PreparedWeights | None = None  # for inference on weights that seldom change
 
 
 class Work(NamedTuple):
@@ -118,6 +121,7 @@ class Program(ABC):
         self.device, self.settings = device, settings
         self.nbytes = 0  # of its constants and tables
         self.read_only_bytes = 0  # of the weights that its plan reads whole and never changes
+        self.steady_weights: Collection[Array] = ()  # the memory of each that may be prepared once
         self.scratch_pool = Scratch()
 
     def constant(self, values: np.ndarray) -> Array:

@@ -25,6 +25,11 @@ def fingerprint(*parts: object) -> str:
     return digest.hexdigest()[:32]
 
 
+def extent(kernel: object) -> int:
+    """How much code it reaches, as a rough guide to how long it takes to compile."""
+    return sum(map(len, _tokens(kernel, seen={})))
+
+
 def _tokens(thing: object, seen: dict[FunctionType, int]) -> Iterator[str]:
     if function := _python_function(thing):
         yield from _tokens(getattr(thing, "targetoptions", None), seen)

@@ -19,6 +19,7 @@ Layouts: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 LayoutRule: TypeAlias = Callable[[Any, Sequence[Spec], Sequence[Layout]], Layouts]
 
 CHANNELS_LAST = (0, 2, 3, 1)  # images: batch, height, width, channels
+BATCH_LAST = (1, 2, 3, 0)  # images: channels, height, width, batch
 FILTERS_LAST = (2, 3, 1, 0)  # convolution weights: height, width, channels, filters
 OUTPUTS_LAST = (1, 0)  # linear weights: in, out
 ROW_MAJOR = None  # in `fixed`, for any number of axes
@@ -45,6 +46,12 @@ def fixed(*inputs: Layout | None, output: Layout | None = ROW_MAJOR) -> LayoutRu
 row_major = fixed()
 images_by_filters = fixed(CHANNELS_LAST, FILTERS_LAST, output=CHANNELS_LAST)  # a convolution, and its input gradient
 images_by_images = fixed(CHANNELS_LAST, CHANNELS_LAST, output=FILTERS_LAST)  # its weight gradient
+
+
+def pooling(op: Op, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:
+    """Everything is channels-last, or batch-last if the last input is."""
+    order = BATCH_LAST if given[-1] == BATCH_LAST else CHANNELS_LAST
+    return [order] * len(specs), [order]
 
 
 def any_input(op: Op, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:

@@ -6,7 +6,7 @@ import importlib
 import pkgutil
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +61,7 @@ class Kernel:
     declines: Objection | None
     fuses: Callable[[Formula], bool] | None
     tuned: bool
+    reuses: Callable[[Any], Container[int]] | None = None
 
 
 class Unprofitable(str):
@@ -84,6 +85,7 @@ def kernel(
     declines: Objection | None = None,
     fuses: Callable[[Formula], bool] | None = None,
     tuned: bool = False,
+    reuses: Callable[[Any], Container[int]] | None = None,
 ) -> Callable[[Lowering], Lowering]:
     """Register `lower(program, call)`, which records in `program` the launches that compute `call`.
 
@@ -96,6 +98,8 @@ def kernel(
         declines: `(op, input specs, device, settings)` -> why the kernel cannot run this node, or None.
         fuses: for built-in kernels, whether it can apply a given element-wise formula to its output.
         tuned: whether it goes ahead of the portable kernels. Among equals, the latest goes first.
+        reuses: `op` -> the positions of the inputs that it can write its one output over. A plan may then give the
+            output the memory of one that lies just as it does, and that nothing needs later.
     """
     if not (isinstance(op, type) and issubclass(op, Op)):
         raise TypeError(f"A kernel is registered for a subclass of `Op`, but got {op!r}.")
@@ -103,7 +107,7 @@ def kernel(
         raise DeviceError(f"A kernel is registered for 'cpu' or for 'cuda', but got {device!r}.")
 
     def register(lower: Lowering) -> Lowering:
-        entry = Kernel(lower.__name__, lower, layouts or row_major, declines, fuses, tuned)
+        entry = Kernel(lower.__name__, lower, layouts or row_major, declines, fuses, tuned, reuses)
         with fork_delayed(), _registering:
             chain = CHAINS[op, device]
             chain[:] = sorted([entry, *chain], key=lambda candidate: not candidate.tuned)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnjit.backends.device import ALIGNMENT
+from nnjit.backends.registry import unfused
+from nnjit.compiler.passes.layout import Lowering
 from nnjit.graph import Constant, Graph, Node, Ref, Value
 from nnjit.ops.collective import AllReduce
 from nnjit.transforms.blocks import outlive_loops
@@ -45,10 +47,11 @@ class Arena:
         self._gaps[first:last] = [(start, end)]
 
 
-def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
+def plan_memory(graph: Graph, reuse: bool = True, steps: Mapping[Node, Lowering] = {}) -> MemoryPlan:
     """Give each value an offset in its device's arena.
 
-    Without `reuse` every value has its own memory, which tells a planner's fault from a kernel's.
+    Without `reuse` every value has its own memory, which tells a planner's fault from a kernel's. Given the `steps`, a
+    kernel that can do so writes over an input that nothing needs later, which is likely to be in cache.
     """
     owners = _owners(graph)
     last_use = {owners[value]: node for node in graph.nodes for value in (*node.inputs, *node.outputs)}
@@ -62,12 +65,16 @@ def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
     for node in graph.nodes:
         if isinstance(node.op, AllReduce):
             _reserve_vector(node, arenas[node.device], offsets, owners, last_use if reuse else {})
-    dying = defaultdict(list)
+    dying: defaultdict[Node, dict[Value, None]] = defaultdict(dict)
     for value, node in last_use.items():
         if value not in offsets:
-            dying[node].append(value)
+            dying[node][value] = None
 
     for node in graph.nodes:
+        spent = [x for x in _reusable(node, steps, owners) if x in dying[node] and x in offsets]
+        if reuse and spent and node.output not in offsets:
+            offsets[node.output] = offsets[spent[0]]
+            del dying[node][spent[0]]
         for value in node.outputs:
             if owners[value] is value and value not in offsets and _lives_in_arena(value):
                 offsets[value] = arenas[node.device].take(value.spec.nbytes)
@@ -75,6 +82,18 @@ def plan_memory(graph: Graph, reuse: bool = True) -> MemoryPlan:
             if reuse and value in offsets:
                 arenas[value.node.device].release(offsets[value])
     return MemoryPlan(owners, offsets, {device: arena.size for device, arena in arenas.items()})
+
+
+def _reusable(node: Node, steps: Mapping[Node, Lowering], owners: Mapping[Value, Value]) -> list[Value]:
+    """The owners of those inputs that lie just as the output does, and that the kernel can write it over."""
+    if not (node in steps and (kernel := steps[node].choice.kernel) and kernel.reuses):
+        return []
+    (op, count), (_, layouts, [layout]) = unfused(node), steps[node]
+    allowed, fits = kernel.reuses(op), dict[Value, bool]()
+    for position, value in enumerate(node.inputs):
+        is_alike = (value.spec, layouts[position]) == (node.output.spec, layout)
+        fits[owners[value]] = fits.get(owners[value], True) and position < count and position in allowed and is_alike
+    return [owner for owner in fits if fits[owner]]
 
 
 def _lives_in_arena(owner: Value) -> bool:

@@ -94,6 +94,8 @@ class Plan(Executable, Binding):
         changed = {op for op in written if isinstance(op, Ref)}
         read = (memory.owners[x].node.op for n in self.working if not isinstance(n.op, Lookup) for x in n.inputs)
         self._read_only_bytes = sum(ref.spec.nbytes for ref in {op for op in read if isinstance(op, Ref)} - changed)
+        steady = {node.op for node in graph.nodes if isinstance(node.op, Ref)} - changed if settings.prepared else ()
+        self._steady_weights = [variables[ref].memory[variables[ref].offset :] for ref in steady]
         segments = self._segments_of(self.working, settings.specialize)
         is_one_program = len(segments) == len(self.programs) == 1
         self.repeat = self.programs[0].run if is_one_program else partial(_repeat, segments, bool(changed))
@@ -147,6 +149,7 @@ class Plan(Executable, Binding):
     def _program(self, device: str) -> Program:
         program = open_device(device).program(self._settings)
         program.scratch_pool, program.read_only_bytes = self._workspace.scratch[device], self._read_only_bytes
+        program.steady_weights = self._steady_weights
         return program
 
     def _record(self, nodes: Iterable[Node], program: Any, specialize: bool) -> Program:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnjit.data.columns import HOST_CHUNK, Column
+from nnjit.data.columns import Column
 from nnjit.data.examples import Checker, Examples, index_range_at
 from nnjit.graph import Spec
 from nnjit.nn.constraints import FINITE, PROBABILITY
 from nnjit.nn.losses import CrossEntropy
 
+MOST_ELEMENTS = 2**18  # of an array that is tested whole; a 224x224 image has fewer
 MOST_SCREENS = 1024  # beyond this many, all screens are dropped
 
 Test: TypeAlias = Callable[[np.ndarray], bool]
@@ -103,7 +104,7 @@ def _listed(given: Any, is_listed: bool) -> list[Any]:
 
 
 def _is_small_and_plain(array: np.ndarray) -> bool:
-    return 0 < array.size <= HOST_CHUNK and array.dtype.kind in ("biuf" if array.dtype.isnative else "f")
+    return 0 < array.size <= MOST_ELEMENTS and array.dtype.kind in ("biuf" if array.dtype.isnative else "f")
 
 
 def _is_ready(column: Column) -> bool:

@@ -90,7 +90,7 @@ class Accumulator(Handle):
             (positions.pop, 0, head),
             (sums.evaluate, ABSENT, ABSENT, 0, ends, layer, rest, stack, head),
         ]
-        shared = [frozen.memory, *POOLS, *sums.shared, stack.generation]
+        shared = [*frozen.shared, *POOLS, *sums.shared, stack.generation]
         origin = Origin(sums, frozen, ends.outputs, stack.generation, NetIdentity(network, graph, "accumulator"))
         self._adopt(block.pack(head, methods, relocations, shared), origin)
         self._measure_error(weights)

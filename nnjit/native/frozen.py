@@ -9,6 +9,7 @@ import numpy as np
 from nnjit import ops
 from nnjit.backends.cpu import open_device
 from nnjit.backends.device import Settings
+from nnjit.backends.prepared import PreparedWeights
 from nnjit.backends.reference import interpret
 from nnjit.compiler.binding import Binding
 from nnjit.compiler.engine import NativeEngine
@@ -67,7 +68,7 @@ class Frozen:
         self._copied = {ref: op.path for ref, value in sources.items() if isinstance(op := value.node.op, Ref)}
         self._computed = [ref for ref in sources if ref not in self._copied]
         self._computation = Graph([], map(sources.__getitem__, self._computed))
-        self._workspace = Workspace()
+        self._workspace, self._prepared = Workspace(), PreparedWeights()
         self.load(weights)
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -77,6 +78,13 @@ class Frozen:
             store.write(ref, contents)
         for ref, path in self._copied.items():
             store.write(ref, weights[path])
+        self._prepared.outdate()
+        self._prepared.update()
+
+    @property
+    def shared(self) -> list[np.ndarray]:
+        """The weights of the plans that have been made so far, in all their forms."""
+        return [self.memory, *self._prepared.arrays]
 
     def plan(self, rows: int, specialize: bool = False) -> tuple[Plan, list[IndexRange]]:
         """A plan for `rows` samples. All the plans share their working memory, so make the largest first.
@@ -85,9 +93,10 @@ class Frozen:
         """
         graph = with_batch(self.graph, rows)
         ranges = [own for _, own in lookups(graph)]
-        engine = NativeEngine("cpu", Settings(threads=1, specialize=specialize), self._engine.store)
+        engine = NativeEngine("cpu", Settings(specialize=specialize, prepared=self._prepared), self._engine.store)
         plan = engine.plan(_with_flat_results(graph, *(own.indices for own in ranges)), self._workspace)
         require_no_python(plan.graph, "This net", "use `model.predict`")
+        self._prepared.update()
         return plan, ranges
 
     def binding(self) -> Binding:

@@ -63,7 +63,7 @@ class Predictor(Handle):
             (_predict_batch, ABSENT, ABSENT, *rows, np.array(sizes, np.int64), head),
             *((_predict_group, ABSENT, ABSENT, 0, runner, fault) for runner in runners),
         ]
-        self._adopt(block.pack(head, methods, itertools.chain(*relocations), shared=[frozen.memory, *POOLS]), origin)
+        self._adopt(block.pack(head, methods, itertools.chain(*relocations), shared=[*frozen.shared, *POOLS]), origin)
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
         """Write the output for one sample into `out`. Only their sizes and dtypes matter, and not their shapes."""

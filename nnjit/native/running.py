@@ -45,7 +45,7 @@ class Runner(NamedTuple):
 
 
 def new_runner(frozen: Frozen, rows: int, specialize: bool = False) -> tuple[Runner, list[Relocation]]:
-    """A runner, and the relocations of its tables. Its copies may share `frozen.memory` and `POOLS`."""
+    """A runner, and the relocations of its tables. Its copies may share `frozen.shared` and `POOLS`."""
     plan, ranges = frozen.plan(rows, specialize)
     (inputs, results), count = plan.ends, len(frozen.graph.outputs)
     stages, relocations = stages_of(plan)

@@ -75,6 +75,23 @@ class Spread(Op, saved_as="op.spread"):
 
 
 @dataclass(frozen=True)
+class Moments(Op):
+    """x -> (center, offset, variance): the mean of each channel, and the `Spread` about it."""
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec, Spec]:
+        center = _per_channel(x)
+        return center, *Spread().infer(x, center)
+
+    def reference(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        center = _total(_rows(x)) / (x.size // x.shape[1])
+        return center, *Spread().reference(x, center)
+
+    def decompose(self, x: Value) -> tuple[Value, ...]:
+        center = reduce.mean(x, _other_axes(x))
+        return center, *Spread()(x, center)
+
+
+@dataclass(frozen=True)
 class Pooled(Unchanged):
     """Marks a variance as that of the whole batch, of which the array to normalise is `shard`."""
 

@@ -77,7 +77,7 @@ class Model(Trainable):
         device: "cpu", "cuda", "cuda:N", "auto" or "reference", for the layers that name none. "auto" puts each
             layer where it is estimated to be fastest, at a batch of 32.
         input_dtype: for inputs that are integers or booleans.
-        precision: "full", or "tf32" or "bf16" for a GPU's tensor cores.
+        precision: "full", or "tf32" or "bf16" for a GPU's tensor cores. "bf16" also serves some CPUs.
         threads: on the CPU. The default is every core that the process may use.
         seed: decides the first weights, shuffling, the validation split, dropout and the net's other random numbers.
         specialize: compile what is small and on the CPU into code made for this net, with its sizes as constants.

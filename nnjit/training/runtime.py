@@ -12,6 +12,7 @@ import numpy as np
 
 from nnjit.backends import host_memory
 from nnjit.backends.device import Array
+from nnjit.compiler.engine import Engine
 from nnjit.compiler.pool import ObjectPool
 from nnjit.data.columns import Column, Form
 from nnjit.data.examples import Examples
@@ -20,7 +21,7 @@ from nnjit.nn.objective import SIZES, Objective, Statistics, joined
 from nnjit.runtime.executor import Executor, Traced
 from nnjit.runtime.variables import Buffer, Variable
 from nnjit.training import tasks
-from nnjit.training.folding import FoldedNet, is_worth_folding
+from nnjit.training.prepared import PreparedNet, is_worth_preparing
 from nnjit.training.state import State
 from nnjit.training.tasks import NewBuffer, Setup, Task, WeightGradient
 from nnjit.training.weights import checked_gradients
@@ -46,9 +47,14 @@ class Runtime:
 
     def __init__(self, state: State) -> None:
         engine, self.state = state.engine, state
-        self.executor = Executor(lambda traced: engine, partial(_divergence, state.step), 0, state.home)
+        self._prepared = prepared = PreparedNet(state) if is_worth_preparing(state) else None
+        self._prepared_inference = Task(PreparedNet.infer, prepared)
+
+        def engine_for(traced: Traced) -> Engine:
+            return prepared.engine if prepared and prepared in traced.owners else engine
+
+        self.executor = Executor(engine_for, partial(_divergence, state.step), 0, state.home)
         self.feeds = ObjectPool(MOST_FEEDS)
-        self._folded = FoldedNet(state) if is_worth_folding(state) else None
         self._latest_training: Task | None = None  # making one costs a tenth of a small `train_step`
         self._setups: dict[frozenset[str], Setup] = {}
         self.new_buffers: dict[str, np.ndarray] = {}
@@ -61,8 +67,8 @@ class Runtime:
         return Task(function, self.setup, options)
 
     def prediction(self, is_to_run: bool = True) -> Task:
-        """The task of `predict`: `inference`, or the same with batch norms folded into the layers before them."""
-        return (self._folded and self._folded.task(is_to_run)) or self.inference
+        """The task of `predict`: `inference`, or the same on weights that have been folded and packed."""
+        return self._prepared_inference if self._prepared and self._prepared.is_ready(is_to_run) else self.inference
 
     def training_task(self, function: Any, *options: Any) -> Task:
         updater, task = self.state.updater, self._latest_training

@@ -1,9 +1,12 @@
 """Compiled kernels on disk: found again when nothing changed, and never a cause of failure."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from nnjit.backends import cache
+from nnjit.backends.cpu import assistant
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.runner import native
 from tests.gpu_rig import run_python
@@ -81,3 +84,29 @@ def test_another_process_with_other_shapes_and_constants_compiles_nothing():
     run_python(PROGRAM + "step(2, 4)", rig=False, PYTHONHASHSEED=1)
     report = "step(1, 1); step(900, 70); print(statistics['compiled'], statistics['loaded'] > 0)"
     assert run_python(PROGRAM + report, rig=False, PYTHONHASHSEED=2).split() == ["0", "True"]
+
+
+FIRST_FIT = """
+import os, numpy as np, nnjit as nj
+from nnjit.backends.cache import statistics
+model = nj.Model(nj.Linear(3), (4,), loss="cross_entropy", device="cpu", threads={threads})
+loss = model.fit(np.eye(4), [0, 1, 2, 0], verbose=False)["loss"][0]
+print(statistics["compiled"], statistics["loaded"], 0 < loss < 3)
+try:
+    os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    print("alone")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it asks for the children of a process")
+@pytest.mark.parametrize("threads", [2, pytest.param(1, marks=pytest.mark.full)])
+def test_an_assistant_shares_the_first_compile_and_is_gone_afterwards(threads, tmp_path):
+    """Made to start first, so that the test does not depend on which of the two is quicker."""
+    wait = "import subprocess; subprocess.Popen.__enter__ = lambda process: (process.wait(), process)[1]"
+    wait = f"import nnjit.backends.cpu; {wait}"
+    output = run_python(wait + FIRST_FIT.format(threads=threads), rig=False, NNJIT_CACHE_DIR=tmp_path).split()
+    compiled, loaded = map(int, output[:2])
+    assert compiled > 0
+    assert loaded >= assistant.FEWEST_KERNELS if threads > 1 else loaded == 0
+    assert output[2:] == ["True", "alone"]

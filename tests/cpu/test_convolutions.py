@@ -20,6 +20,7 @@ from nnjit.testing import Case, cases
 from nnjit.testing.table import ROWS
 from nnjit.testing.table.images import drawn_window
 from tests.checks import assert_close, check_op
+from tests.nets import floats
 
 PASSES = [Conv2d, Conv2dInputGradient, Conv2dWeightGradient]
 
@@ -46,13 +47,36 @@ def narrow(make, op_type):
     return case_of(make, op_type, window, 1, make.size(9, least=3), *make.choice(counts, counts[::-1]))
 
 
+def batch(make, op_type):
+    size, dilation = (make.size(5, least=3), make.size(5, least=3)), (make.size(2), make.size(3))
+    padding = make.choice("valid", "same", (make.size(7, least=0), make.size(3, least=0)))
+    image = [(taps - 1) * gap + make.size(9) for taps, gap in zip(size, dilation, strict=True)]
+    counts = make.choice((make.size(11), make.size(11)), (make.size(11, least=5), make.size(32)))
+    return case_of(
+        make, op_type, Window.over(tuple(image), size, 1, padding, dilation), 1, make.size(90, least=16), *counts
+    )
+
+
+def many_images(make, op_type):
+    """Each thread pads its own, a few at a time. With few channels they are read as planes."""
+    groups, window = make.choice(1, 1, 2), drawn_window(make)
+    channels, filters = groups * make.choice(make.size(4), make.size(11)), groups * make.size(40, least=33)
+    return case_of(make, op_type, window, groups, make.size(150, least=48), channels, filters)
+
+
+def few_squares(make, op_type):
+    """Threads share out Winograd's planes. Whole panels of filters are transformed straight into place."""
+    window = Window.over((make.size(16, least=14), make.size(16, least=14)), 3, 1, 1, 1)
+    return case_of(make, op_type, window, 1, 1, *(make.choice(128, 70, 96) for _ in range(2)))
+
+
 def depthwise(make, op_type):
     channels = make.size(70, least=2)
     return case_of(make, op_type, drawn_window(make), channels, make.size(40), channels, channels)
 
 
 @pytest.mark.parametrize("op_type", PASSES)
-@pytest.mark.parametrize("recipe", [winograd, depthwise])
+@pytest.mark.parametrize("recipe", [winograd, depthwise, batch])
 @given(data=st.data())
 def test_matches_reference(recipe, op_type, dtype, data):
     case = data.draw(cases(lambda make: recipe(make, op_type), dtype))
@@ -76,10 +100,36 @@ def test_depthwise_3x3_windows_in_bands(data):
 
 
 @pytest.mark.parametrize("op_type", PASSES)
+@pytest.mark.parametrize("recipe", [narrow, many_images, few_squares])
 @given(data=st.data())
-def test_narrow_products_match_reference(op_type, dtype, data):
-    case = data.draw(cases(lambda make: narrow(make, op_type), dtype))
+def test_other_ways_through_a_kernel_match_reference(recipe, op_type, dtype, data):
+    case = data.draw(cases(lambda make: recipe(make, op_type), dtype))
     check_op(case, "cpu", gradient=False, threads=data.draw(st.integers(1, 3)))
+
+
+@given(data=st.data())
+def test_pooling_between_batch_last_layers(data):
+    """With an epilogue on each, and the max-pool's gradient written over its input where the windows allow."""
+    pool, size = data.draw(st.sampled_from([nj.ops.max_pool2d, nj.ops.avg_pool2d])), data.draw(st.integers(2, 3))
+    stride, side = data.draw(st.sampled_from([size, size, 1])), data.draw(st.integers(14, 21))
+    arrays = floats(33, 2, side, 14), floats(7, 2, 3, 3) / 4, floats(13, 7, 3, 3) / 8
+
+    def net(x, first, second):
+        return nj.ops.conv2d(np.tanh(pool(np.tanh(nj.ops.conv2d(x, first)), size, stride=stride)), second)
+
+    ours, pull_ours = nj.vjp(net, *arrays, device="cpu", threads=data.draw(st.integers(1, 3)))
+    theirs, pull_theirs = nj.vjp(net, *arrays, device="reference")
+    for found, expected in zip((ours, *pull_ours(ours)), (theirs, *pull_theirs(ours)), strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_threads_share_the_pooling_of_one_image(size):
+    x = floats(1, 40, 60, 66)
+    pooled, pull = nj.vjp(lambda x: nj.ops.max_pool2d(2 * x, size, stride=2) + 1, x, device="cpu", threads=3)
+    expected, pull_expected = nj.vjp(lambda x: nj.ops.max_pool2d(2 * x, size, stride=2) + 1, x, device="reference")
+    assert_close(pooled, expected)
+    assert_close(*pull(pooled), *pull_expected(pooled))
 
 
 @pytest.mark.parametrize("op_type", [Conv2dInputGradient, Resize, ResizeGradient])

@@ -12,7 +12,9 @@ from nnjit.graph import Graph, Spec, placeholder
 from nnjit.ops.dense import LinearInputGradient
 from nnjit.ops.elementwise import elementwise
 from nnjit.ops.plumbing import Fused, Relayout
+from nnjit.testing.comparison import traced
 from tests.checks import assert_close
+from tests.nets import floats
 
 HEADS = {
     "one element": (ops.linear, (1, 1), (1, 1)),
@@ -24,6 +26,9 @@ HEADS = {
     "input gradient": (LinearInputGradient(), (130, 40), (40, 37)),
     "convolution": (partial(ops.conv2d, padding=1), (5, 6, 11, 9), (19, 6, 3, 3), (19,)),
     "convolution of one image": (partial(ops.conv2d, stride=2), (1, 16, 41, 29), (35, 16, 3, 2)),
+    "batch last": (partial(ops.conv2d, padding=1), (40, 3, 21, 9), (5, 3, 3, 3), (5,)),
+    "many images": (partial(ops.conv2d, padding=1), (60, 3, 11, 9), (37, 3, 3, 2), (37,)),
+    "shared by planes": (partial(ops.conv2d, padding=1), (1, 100, 15, 16), (128, 100, 3, 3), (128,)),
     "groups": (partial(ops.conv2d, groups=3), (4, 12, 13, 9), (15, 4, 2, 3), (15,)),
 }
 
@@ -50,3 +55,11 @@ def test_fused_kernel_matches_reference(name, threads, dtype):
     [first], [second] = plan(*arrays), plan(*arrays)
     assert_close(first, *new_engine("reference", Settings()).plan(graph)(*arrays))
     np.testing.assert_array_equal(second, first)
+
+
+def test_a_chain_of_element_wise_ops_is_one_epilogue():
+    arrays = floats(9, 7), floats(5, 7), floats(9, 5, seed=1), floats(9, 5, seed=2)
+    graph = traced(lambda x, weight, a, b: b / (2 + np.tanh(a - ops.linear(x, weight))), arrays)
+    plan = new_engine("cpu", Settings()).plan(graph)
+    assert [node.op.name for node in plan.working] == ["relayout", "linear + subtract + tanh + add + divide"]
+    assert_close(*plan(*arrays), *new_engine("reference", Settings()).plan(graph)(*arrays))

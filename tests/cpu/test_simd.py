@@ -1,5 +1,6 @@
 """Each processor's tile shapes, on this processor. `NNJIT_SIMD` is read once, so each needs a process."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from nnjit.backends.cpu import host
 from nnjit.ops.dense import Linear, LinearInputGradient
 from nnjit.testing import Case
+from nnjit.testing.maker import samples
 from tests.checks import check_op
+from tests.cpu.test_convolutions import PASSES, batch
 from tests.gpu_rig import run_python
 
 
@@ -21,6 +24,9 @@ def assert_every_edge_of_every_tile(dtype):
         x, weight, bias = (random.standard_normal(shape, dtype) for shape in ((rows, depth), (width, depth), width))
         check_op(Case(Linear(), [x, weight, bias]), "cpu", gradient=False)
         check_op(Case(LinearInputGradient(), [x, weight.T]), "cpu", gradient=False)
+    for op_type in PASSES:
+        for case in samples(functools.partial(batch, op_type=op_type), dtype, 6):
+            check_op(case, "cpu", gradient=False)
 
 
 def test_tiles_of_this_processor(dtype):

@@ -142,13 +142,15 @@ def test_a_second_ctrl_c_in_a_compile_still_cuts_short_the_block_around_it():
 
 
 def test_the_variants_that_ctrl_c_left_out_do_not_count_as_compiled(monkeypatch):
-    from nnjit.backends.cpu import precompile
+    from nnjit.backends.cpu import precompile, program
 
-    def interrupt(program):
+    def interrupt(*launch):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(precompile, "_precompiled", precompiled := set())
-    monkeypatch.setattr(precompile.CpuProgram, "finish", interrupt)
+    precompiled = set()
+    for module in precompile, program:
+        monkeypatch.setattr(module, "compiled_variants", precompiled)
+    monkeypatch.setattr(program, "bind_loaded", interrupt)
     with pytest.raises(KeyboardInterrupt):
         mlp().predict(floats(2, 4))
     assert not precompiled

@@ -16,7 +16,8 @@ from nnjit.testing import Case
 from nnjit.testing.maker import samples
 from nnjit.testing.table import ROWS
 from tests.checks import check_op
-from tests.cpu.test_convolutions import PASSES, depthwise, narrow, winograd
+from tests.cpu.test_bf16 import check_every_pass
+from tests.cpu.test_convolutions import PASSES, batch, depthwise, few_squares, many_images, narrow, winograd
 from tests.gpu_rig import run_python
 from tests.nets import blobs, cnn, floats, stateful
 from tests.robustness.guard_pages import SIDES
@@ -38,11 +39,13 @@ def check_every_kernel(dtype, count):
         make_plan(plan, graph, steps, *others)
 
     Plan.__init__ = recording
-    special = [functools.partial(recipe, op_type=op) for recipe in (winograd, narrow, depthwise) for op in PASSES]
+    recipes = winograd, narrow, depthwise, batch, many_images, few_squares
+    special = [functools.partial(recipe, op_type=op) for recipe in recipes for op in PASSES]
     for recipe in *ROWS.values(), *special, few_rows:
         for case, threads in zip(samples(recipe, dtype, count), itertools.cycle([1, 2, 3, 2])):
             print(case, threads, flush=True)  # the last line names the culprit
             check_op(case, "cpu", gradient=False, threads=threads)
+    check_every_pass(count)
     assert not {kernel for (_, kind), chain in CHAINS.items() if kind == "cpu" for kernel in chain} - used
 
 

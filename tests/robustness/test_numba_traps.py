@@ -33,7 +33,7 @@ DOUBLE = r"\bv?(cvt(ss|si)2sd|cvtps2pd|(add|sub|mul|div|max|min|sqrt|fn?m(add|su
 MEANT_IN_FLOAT64 = {
     *("sum_axis", "sum_squares", "softmax_rows", "layer_norm_forward", "layer_norm_backward"),
     *("finish_spread", "finish_gradients", "divide_by_std", "group_norm_forward", "group_norm_backward"),
-    *("running_sums", "cross_entropy_rows"),
+    *("running_sums", "cross_entropy_rows", "finish_moments"),
 }
 
 

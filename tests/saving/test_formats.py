@@ -45,6 +45,7 @@ def test_a_file_can_hold_every_op_of_a_forward_pass():
         "TakeBatch",
         "Record",
         "Relayout",
+        "Moments",
         "ScatterInPlace",
         "SortEntries",
         "RowNorms",

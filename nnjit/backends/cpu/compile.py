@@ -12,22 +12,26 @@ from __future__ import annotations
 import ctypes
 import functools
 import pickle
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import runtime_build_excinfo_struct
 
 from nnjit.backends.cache import cached, compiling
 from nnjit.backends.cpu import host
+from nnjit.backends.cpu.pipeline import HelperCompiler, KernelCompiler
 from nnjit.backends.fingerprint import fingerprint
 from nnjit.support.first_use import undisturbed
+
+Signature: TypeAlias = tuple[types.Type, ...]
 
 WORD = ir.IntType(64)
 OTHER_FAILURE = 1  # an entry's result when Numba has no description of what went wrong
@@ -44,7 +48,7 @@ def njit(function: Callable[..., Any] | None = None, *, sums: bool = False, **op
     """
     fastmath = {"contract", "reassoc"} if sums else {"contract"}
     flags = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    decorate = numba.njit(_nrt=False, **{"fastmath": fastmath} | flags | options)
+    decorate = numba.njit(_nrt=False, pipeline_class=HelperCompiler, **{"fastmath": fastmath} | flags | options)
     return decorate(function) if function else decorate
 
 
@@ -55,18 +59,39 @@ def bind(kernel: Any, *arguments: Any) -> tuple[int, list[int]]:
     if key not in _entries:
         with undisturbed(), global_compiler_lock:
             if key not in _entries:  # another thread may have been first
-                _entries[key] = _new_entry(kernel, tuple(map(_type_of, arguments)))
+                _entries[key] = _new_entry(kernel, signature_of(arguments))
     return _entries[key], record
 
 
-def _new_entry(kernel: Any, signature: tuple[types.Type, ...]) -> int:
+def bind_loaded(kernel: Any, *arguments: Any) -> tuple[int, list[int]] | None:
+    """`bind`, if that has nothing to compile or to load."""
+    record: list[int] = []
+    entry = _entries.get((kernel, _pack(arguments, record)))
+    return (entry, record) if entry else None
+
+
+def signature_of(arguments: Iterable[Any]) -> Signature:
+    return tuple(map(_type_of, arguments))
+
+
+def _new_entry(kernel: Any, signature: Signature) -> int:
     if not isinstance(kernel, CPUDispatcher):
         raise TypeError(f"A CPU kernel must be decorated with `@njit`, with NUMBA_DISABLE_JIT unset; got {kernel!r}.")
     if kernel.targetoptions.get("_nrt", True):
         with compiling():
             return _link(kernel, signature)
-    name = fingerprint(kernel, signature, _compile, host.TRIPLE, host.CPU_NAME, host.CPU_FEATURES, host.VECTOR_UNIT)
-    return _load(cached(f"cpu-{name}", functools.partial(_compile, kernel, signature)))
+    return _load(compiled(kernel, signature))
+
+
+def compiled(kernel: Any, signature: Signature) -> bytes:
+    """The object code of one of nnjit's own kernels, from the cache or else into it."""
+    return cached(cache_key(kernel, signature), functools.partial(_compile, kernel, signature))
+
+
+@functools.cache
+def cache_key(kernel: Any, signature: Signature) -> str:
+    target = host.TRIPLE, host.CPU_NAME, host.CPU_FEATURES, host.VECTOR_UNIT
+    return f"cpu-{fingerprint(kernel, signature, _compile, HelperCompiler.compile_extra, *target)}"
 
 
 class _Failure(ctypes.Structure):
@@ -96,11 +121,14 @@ def raise_failure(address: int) -> None:
 
 def _pack(argument: Any, record: list[int]) -> object:
     """Append the argument's words. Returns what decides its type, which is quicker to find than the type."""
+    if type(argument) is int:
+        record.append(argument)
+        return int
     if isinstance(argument, np.ndarray):
         record += (0, 0, argument.size, argument.itemsize, argument.ctypes.data, *argument.shape, *argument.strides)
         return argument.dtype, argument.ndim, argument.flags.c_contiguous
     if isinstance(argument, tuple):
-        return type(argument), *(_pack(item, record) for item in argument)
+        return type(argument), *[_pack(item, record) for item in argument]
     if isinstance(argument, float | np.floating):
         record.append(int.from_bytes(np.asarray(argument).tobytes(), "little", signed=True))
     elif isinstance(argument, int | np.integer | np.bool_):
@@ -118,10 +146,8 @@ def _type_of(argument: Any) -> types.Type:
     return numba.typeof(argument)
 
 
-def _compile(kernel: Any, signature: tuple[types.Type, ...]) -> bytes:
+def _compile(kernel: Any, signature: Signature) -> bytes:
     """The kernel is inlined into its entry, so that LLVM optimises and assembles it only once."""
-    from numba.core import compiler  # slow to load, and a warm cache never needs it
-
     flags = compiler.Flags()
     kernel.targetdescr.options.parse_as_flags(flags, kernel.targetoptions)
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
@@ -132,7 +158,7 @@ def _compile(kernel: Any, signature: tuple[types.Type, ...]) -> bytes:
         add = library.add_ir_module
         library.add_ir_module = lambda module: add(_without_unrolling(module))
     contexts = kernel.typingctx, kernel.targetctx
-    result = compiler.compile_extra(*contexts, kernel.py_func, signature, None, flags, {}, library)
+    result = compiler.compile_extra(*contexts, kernel.py_func, signature, None, flags, {}, library, KernelCompiler)
     library.add_ir_module(_entry_module(result, "entry"))
     library.get_function(result.fndesc.llvm_func_name).linkage = "internal"
     library.finalize()
@@ -159,7 +185,7 @@ def _without_unrolling(module: ir.Module) -> ir.Module:
     return module
 
 
-def _link(kernel: Any, signature: tuple[types.Type, ...]) -> int:
+def _link(kernel: Any, signature: Signature) -> int:
     @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
     def caller(arguments: Any) -> None:
         kernel(*arguments)  # Numba picks among declared signatures, and frees whatever is returned

@@ -44,6 +44,7 @@ def _vector_unit() -> VectorUnit:
 
 VECTOR_UNIT = _vector_unit()
 REGISTER_BYTES = VECTOR_UNIT.register_bytes
+HAS_BF16 = "+avx512bf16" in CPU_FEATURES.split(",") and REGISTER_BYTES == 64
 
 
 def lanes(dtype: np.dtype) -> int:

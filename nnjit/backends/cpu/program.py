@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnjit.backends.cpu.compile import bind, raise_failure
+from nnjit.backends.cpu.assistant import compile_with_help
+from nnjit.backends.cpu.compile import bind, bind_loaded, raise_failure
 from nnjit.backends.cpu.relocation import Relocation, record_relocations
 from nnjit.backends.cpu.runner import (
     BUDGET,
@@ -23,14 +26,18 @@ from nnjit.backends.cpu.runner import (
     run_stages,
 )
 from nnjit.backends.device import Device, Program, Settings
+from nnjit.backends.prepared import PreparedWeight
 from nnjit.ops.jumps import Enter, Jump, Leave
 
 Launch: TypeAlias = tuple[Any, ...]  # a kernel, then its arguments
+Form: TypeAlias = Callable[["CpuProgram", np.ndarray, np.ndarray], None]  # records how a weight fills an array
 
 SMALLEST_SHARD = 6000  # nanoseconds; less gains nothing over the handover and the cache misses
 BYTES_PER_NANOSECOND = 16  # a rough rate for a kernel that streams through memory
 CACHED_BYTES = 128 * 1024  # how much output to write before returning to it
 MOST_ROWS = 2**20  # table rows that a loop runs between two checks for Ctrl-C
+
+compiled_variants: set[Hashable] = set()
 
 
 def streaming(*arrays: np.ndarray) -> float:
@@ -41,6 +48,14 @@ def streaming(*arrays: np.ndarray) -> float:
 def chunks(part: slice, length: int) -> list[slice]:
     """`part` in pieces of at most `length`."""
     return [slice(start, min(start + length, part.stop)) for start in range(part.start, part.stop, length)]
+
+
+def even_parts(length: int, most: int, multiple: int = 1) -> list[slice]:
+    """`range(length)` in at most so many parts, and at least one, cut at multiples."""
+    units = -(-length // multiple)
+    count = max(1, min(most, units))
+    cuts = [min(length, units * index // count * multiple) for index in range(count + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
 def _owners(nested: Any) -> Iterator[object]:
@@ -67,6 +82,8 @@ class CpuProgram(Program):
         self._blocks: list[tuple[int | None, list[list[int]]]] = []  # where each starts over, and its jumps out
         self._python: dict[int, Callable[[], None]] = {}  # by the place of the stop
         self._last_target = 0  # the last place that a jump may lead to, where a new stage must start
+        self._prepared: list[PreparedWeight] = []
+        self.variants: dict[Hashable, list[Launch]] = {}  # to compile but not to run; see `precompile`
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
         """Record a call of an `@njit` kernel. Arguments are arrays, scalars, and tuples of arguments."""
@@ -79,6 +96,31 @@ class CpuProgram(Program):
             self._stages[-1][0] += stage[0]  # one row is quicker to run than two
         else:
             self._stages.append(stage)
+
+    def can_prepare(self, weight: np.ndarray) -> bool:
+        return weight.ctypes.data in self._weight_addresses
+
+    @cached_property
+    def _weight_addresses(self) -> set[int]:
+        return {memory.ctypes.data for memory in self.steady_weights}
+
+    def in_form(self, form: Form, weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """An array that `form` fills from a weight: at each run, or if that `can_prepare` only after each change."""
+        if not self.can_prepare(weight):
+            form(self, weight, array := self.scratch(shape, weight.dtype))
+            return array
+
+        def make() -> PreparedWeight:
+            array = self.device.empty(shape, weight.dtype)
+            program = CpuProgram(self.device, replace(self.settings, prepared=None))  # or that would hold itself
+            form(program, weight, array)
+            program.finish()
+            return PreparedWeight(array, program)
+
+        assert self.settings.prepared
+        key = form, weight.ctypes.data, weight.shape, weight.strides
+        self._prepared.append(self.settings.prepared.get(key, make))
+        return self._prepared[-1].array
 
     def call_python(self, function: Callable[[], None]) -> None:
         """Record a return to Python, which calls `function` and then resumes the program."""
@@ -113,10 +155,7 @@ class CpuProgram(Program):
 
         The parts depend only on the arguments and the thread count, so results repeat bit for bit.
         """
-        units = -(-length // multiple)
-        count = max(1, min(self.shard_count(nanoseconds), units))
-        cuts = [min(length, units * index // count * multiple) for index in range(count + 1)]
-        return [slice(start, stop) for start, stop in itertools.pairwise(cuts)]
+        return even_parts(length, self.shard_count(nanoseconds), multiple)
 
     @property
     def launches(self) -> list[Launch]:
@@ -125,12 +164,12 @@ class CpuProgram(Program):
     def finish(self) -> None:
         if self._other_rows:
             self._add_row(0, STOP)
+        bound = iter(self._bound_launches())
         words: list[int] = []
         shard_starts = []
         for shard in itertools.chain.from_iterable(self._stages):
             shard_starts.append(len(words))
-            for launch in shard:
-                entry, record = bind(*launch)
+            for entry, record in itertools.islice(bound, len(shard)):
                 words += (entry, 8 * (2 + len(record)), *record)
             words.append(0)
         self._calls = np.array(words, np.int64)
@@ -145,6 +184,18 @@ class CpuProgram(Program):
         self._run = native(run_stages, POOL.state, table, self._cursor.obj)
         # Whether or not this shape needs them, so that a larger one compiles nothing.
         POOL.grow(self.settings.threads - 1)
+
+    def _bound_launches(self) -> list[tuple[int, list[int]]]:
+        """The entry and the record of each launch, and after them those of the variants."""
+        launches = [*self.launches, *itertools.chain.from_iterable(self.variants.values())]
+        found = [bind_loaded(*launch) for launch in launches]
+        if self.settings.threads > 1 and None in found:
+            runner = run_stages, POOL.state, np.empty((0, 3), np.int64), self._cursor.obj
+            compile_with_help([runner, *(launch for launch, bound in zip(launches, found, strict=True) if not bound)])
+        bound = [each or bind(*launch) for launch, each in zip(launches, found, strict=True)]
+        compiled_variants.update(self.variants)
+        self.variants = {}
+        return bound
 
     def relocations(self) -> Iterator[Relocation]:
         """Every address in the tables of a finished program that has not been stripped."""
@@ -168,6 +219,8 @@ class CpuProgram(Program):
     def run(self, repeats: int = 1) -> None:
         if self._helpers > POOL.helpers:  # after a fork
             POOL.grow(self._helpers)
+        for weight in self._prepared:
+            weight.update()
         if self._other_rows:
             for _ in range(repeats):
                 self._run_in_chunks()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
-from nnjit.backends.layouts import CHANNELS_LAST, Layouts, natural
+from nnjit.backends.layouts import BATCH_LAST, CHANNELS_LAST, Layouts, natural
 from nnjit.backends.registry import Choice, choose, needs_kernel, unfused
 from nnjit.compiler.passes.hoist import hoisted_order
 from nnjit.compiler.passes.place import Location
@@ -66,7 +66,7 @@ def _lay_out(
         return node.outputs
 
     def lying(value: Value, wanted: Layout) -> Value:
-        if _long_axes(value, wanted) == _long_axes(value, layouts[value]):
+        if wanted == layouts[value] or _long_axes(value, wanted) == _long_axes(value, layouts[value]):
             return value
         if (value, wanted) not in copies:
             if isinstance(value.node.op, Constant):  # it is written once, when the plan is made
@@ -83,12 +83,12 @@ def _lay_out(
             step = step._replace(output_layouts=[locations[node.op].layout])
         elif isinstance(node.op, Slot) and node.op in slots:
             step = step._replace(output_layouts=[slots[node.op]])
-        return record(Node(node.op, list(map(lying, inputs, step.input_layouts))), step)
+        return record(Node(node.op, list(map(lying, inputs, step.input_layouts)), like=node), step)
 
     def for_the_caller(output: Value) -> Value:
         """Callers get row-major arrays, and NumPy is many times slower than a kernel at reordering images."""
-        is_channels_last = layouts[output] in (CHANNELS_LAST, (0, 2, 1))
-        if not (is_channels_last and output.node.device == "cpu" and output.dtype.kind == "f"):
+        is_reordered = layouts[output] in (CHANNELS_LAST, (0, 2, 1), BATCH_LAST, (1, 2, 0))
+        if not (is_reordered and output.node.device == "cpu" and output.dtype.kind == "f"):
             return output
         with scope(*output.node.scope):
             return lying(output, natural(output.ndim))

@@ -1,8 +1,11 @@
-"""Rewrites that spare passes over memory: around a max-pool, and in the gradient of a split."""
+"""Rewrites that spare passes over memory: around a max-pool, in a batch norm, and in the gradient of a split."""
+
+from collections.abc import Sequence
 
 from nnjit.graph import Graph, Node, Value, scope
 from nnjit.ops.activation import RELU
 from nnjit.ops.elementwise import Map
+from nnjit.ops.norm import Moments, Spread
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.reduce import Reduce
 from nnjit.ops.slices import Concatenate, SliceGradient
@@ -41,6 +44,33 @@ def sum_before_unpooling(graph: Graph) -> Graph:
         return None
 
     return graph.rewrite(rule) if any(isinstance(node.op, MaxPool2dGradient) for node in graph.nodes) else graph
+
+
+def join_moments(graph: Graph) -> Graph:
+    """On the CPU, a batch norm's mean and its spread come from one pass over the batch."""
+    spreads = {
+        node.inputs[1].node: node
+        for node in graph.nodes
+        if isinstance(node.op, Spread) and node.device == "cpu" and _is_mean_of(*node.inputs)
+    }
+    if not spreads or any(node.op.on_host for node in graph.nodes):  # a jump might lie between the two
+        return graph
+    found: dict[Node, Sequence[Value]] = {}
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node not in spreads:
+            return found.get(node)
+        center, *found[spreads[node]] = Moments()(*inputs)
+        return [center]
+
+    return graph.rewrite(rule)
+
+
+def _is_mean_of(x: Value, center: Value) -> bool:
+    mean = center.node
+    if not (isinstance(mean.op, Reduce) and mean.op.kind == "mean" and mean.device == "cpu"):
+        return False
+    return mean.inputs[0] is x and set(mean.op.axes) == set(range(x.ndim)) - {1}
 
 
 def join_slice_gradients(graph: Graph) -> Graph:

@@ -22,6 +22,12 @@ def _(make: Maker) -> Case:
     return Case(norm.Spread(), [x, center])
 
 
+@row(norm.Moments)
+def _(make: Maker) -> Case:
+    _, x, _ = _channels(make)
+    return Case(norm.Moments(), [x])
+
+
 @row(norm.BatchNorm)
 def _(make: Maker) -> Case:
     _, x, vectors = _channels(make)

@@ -103,9 +103,13 @@ def explain(runtime: Runtime, batch_size: int, sizes: Sizes) -> Report:
     task, forms = usual_step(runtime, sizes)
     what = f"{'A training step' if task.function is train else 'Inference'} for a batch of {batch_size}"
     what += "".join(f", {name} = {length}" for name, length in sizes.items())
-    state, graph = runtime.state, runtime.trace(task, forms, batch_size).graph
+    state, traced = runtime.state, runtime.trace(task, forms, batch_size)
     return explain_graph(
-        state.engine, graph, what, state.forward_graph(batch_size, free=sizes), state.objective is not None
+        runtime.executor.engine_for(traced),
+        traced.graph,
+        what,
+        state.forward_graph(batch_size, free=sizes),
+        state.objective is not None,
     )
 
 

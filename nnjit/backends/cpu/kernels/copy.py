@@ -50,7 +50,11 @@ def transpose_matrices(
 @kernel(Broadcast, "cpu", layouts=layouts.copying)
 @kernel(Relayout, "cpu", layouts=layouts.copying)
 def strided_copy(program: CpuProgram, call: Call) -> None:
-    [x], y = call.inputs, call.output
+    launch_copy(program, call.inputs[0], call.output)
+
+
+def launch_copy(program: CpuProgram, x: np.ndarray, y: np.ndarray) -> None:
+    """y[...] = x, where each lies in any order."""
     shape, strides = walk(y, [x, y])
     source, target, cost = flat(x), flat(y), streaming(y, y)
 

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.intrinsics import not_unrolled
+from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch
 from nnjit.backends.cpu.kernels.copy import clear
-from nnjit.backends.cpu.kernels.elementwise import epilogue_of_samples
+from nnjit.backends.cpu.kernels.elementwise import epilogue_of_lines, epilogue_of_samples
 from nnjit.backends.cpu.kernels.images import (
     Band,
     copy_interior,
     corner_offsets,
     each_threads_bands,
     each_threads_images,
-    epilogue_of_band,
     padded_images,
     start_sums,
     tap_offsets,
@@ -31,7 +30,6 @@ from nnjit.graph import Spec
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient, Convolution
 
 Offsets = tuple[np.ndarray, np.ndarray]  # of each window's corner in a padded image, and of each tap from there
-RUN = 8  # of windows that share a load of the weights; what more would read might leave the first-level cache
 WINDOW_BLOCK = 64  # of windows that are summed in registers
 
 
@@ -90,23 +88,42 @@ def _any_windows(o: Operands, down: Sliding, across: Sliding, at: tuple, are_fou
 
 
 @njit
-def _windows_of_nine(o: Operands, corner: int, steps: tuple, place: int, windows: int) -> None:
-    """A run of 3x3 windows that keep clear of the padding, with the weights of a vector of channels in registers.
+def _column(x: np.ndarray, start: int, step: int, counts: tuple[int, int, int], is_inside: bool) -> tuple:
+    """A cell from each of three lines. Padding has a count of 0."""
+    if not is_inside:
+        return filled(x, 0), filled(x, 0), filled(x, 0)
+    return load(x, start, counts[0]), load(x, start + step, counts[1]), load(x, start + 2 * step, counts[2])
 
-    `steps` lead from tap to tap down and across, and from one window to the next.
-    """
-    (down, across, stride), channels, x = steps, o.weight.shape[1], o.x
+
+@njit
+def _line_of_nines(o: Operands, down: Sliding, across: Sliding, line: int, width: int) -> None:
+    """A line of 3x3 windows that overlap, so that each takes columns over from the last, in registers."""
+    (top, first_row, end_row), channels, x = _taps_within(down, line), o.weight.shape[1], o.x
+    step, length = down.dilation * across.length * channels, np.uint64(across.length)
     for channel in range(0, channels, lanes_of(x)):
-        n = channels - channel
+        n, corner, j = channels - channel, top * across.length * channels + channel, -across.before
+        counts = n * (first_row <= 0 < end_row), n * (first_row <= 1 < end_row), n * (first_row <= 2 < end_row)
         start = load(o.bias, channel, n) if len(o.bias) else filled(x, 0)
-        top = _three(o.weight, channel, channels, n)
-        middle = _three(o.weight, channel + 3 * channels, channels, n)
-        bottom = _three(o.weight, channel + 6 * channels, channels, n)
-        for window in range(windows):
-            at = corner + not_unrolled(window) * stride + channel
-            total = _dot(start, _three(x, at, across, n), top)
-            total = _dot(total, _three(x, at + down, across, n), middle)
-            store(o.y, place + window * channels + channel, n, _dot(total, _three(x, at + 2 * down, across, n), bottom))
+        on_left = _three(o.weight, channel, 3 * channels, n)
+        on_middle = _three(o.weight, channel + channels, 3 * channels, n)
+        on_right = _three(o.weight, channel + 2 * channels, 3 * channels, n)
+        left = _column(x, corner + j * channels, step, counts, np.uint64(j) < length)
+        middle = _column(x, corner + (j + 1) * channels, step, counts, np.uint64(j + 1) < length)
+        for window in range(line * width, (line + 1) * width):
+            prefetch(x, corner + j * channels + (2 + down.stride) * step)
+            right = _column(x, corner + (j + 2) * channels, step, counts, np.uint64(j + 2) < length)
+            store(
+                o.y,
+                window * channels + channel,
+                n,
+                _dot(_dot(_dot(start, left, on_left), middle, on_middle), right, on_right),
+            )
+            j += across.stride
+            if across.stride == 1:
+                left, middle = middle, right
+            else:
+                prefetch(x, corner + (j - 1) * channels + (2 + down.stride) * step)
+                left, middle = right, _column(x, corner + (j + 1) * channels, step, counts, np.uint64(j + 1) < length)
 
 
 @njit
@@ -125,23 +142,20 @@ def slide(
 ) -> None:
     """`band` has the first line to compute, the end of the lines, and their width."""
     (first_line, end_line, width), channels = band, weight.shape[1]
-    steps = down.dilation * across.length * channels, across.dilation * channels, across.stride * channels
+    are_nines = down.taps == across.taps == 3 and across.dilation == 1 and across.stride <= 2
     last_start = across.length - 1 - (across.taps - 1) * across.dilation
     end_inside = min(width, (last_start + across.before) // across.stride + 1)  # of the windows that end in the image
     for image in range(len(x)):
         operands = Operands(x[image], weight, bias, y[image])
         for line in range(first_line, end_line):
-            top, first_row, end_row = _taps_within(down, line)
-            column, are_nine = 0, down.taps == across.taps == end_row - first_row == 3
+            if are_nines:
+                _line_of_nines(operands, down, across, line, width)
+                continue
+            column = 0
             while column < width:
-                left, place = column * across.stride - across.before, (line * width + column) * channels
-                inside = min(end_inside - column, RUN) if left >= 0 else 0
-                if are_nine and inside > 0:
-                    _windows_of_nine(operands, (top * across.length + left) * channels, steps, place, inside)
-                    column += inside
-                else:
-                    _any_windows(operands, down, across, (line, column, place), inside >= 4)
-                    column += 4 if inside >= 4 else 1
+                are_four = column * across.stride >= across.before and column + 4 <= end_inside
+                _any_windows(operands, down, across, (line, column, (line * width + column) * channels), are_four)
+                column += 4 if are_four else 1
 
 
 @njit
@@ -203,7 +217,7 @@ def depthwise_conv(program: CpuProgram, call: Call) -> None:
         for band in bands:
             lines = band.lines.start, band.lines.stop, y.shape[2]
             yield slide, _flat(x)[band.images], weight, bias, _flat(y)[band.images], *axes, lines
-            yield from epilogue_of_band(call, band)
+            yield from epilogue_of_lines(call, *band)
 
     program.launch_shards(map(shard, each_threads_bands(program, y, streaming(y) * len(weight) / 4)))
 

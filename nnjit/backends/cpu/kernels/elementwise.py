@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnjit.backends import layouts
-from nnjit.backends.cpu.kernels.formula import FormulaLoop, on_scalars
+from nnjit.backends.cpu.kernels.formula import formula_loop, on_scalars
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, offsets, steps, walk
@@ -20,7 +20,7 @@ def _cost(formula: Formula, arrays: list[np.ndarray]) -> float:
     return streaming(*arrays) + NANOSECONDS_A_TERM * len(formula.terms) * arrays[-1].size
 
 
-@kernel(Map, "cpu", layouts=layouts.elementwise)
+@kernel(Map, "cpu", layouts=layouts.elementwise, reuses=lambda op: range(op.formula.arity))
 def map_formula(program: CpuProgram, call: Call) -> None:
     everything = [*call.inputs, call.output]
     if not call.output.ndim:
@@ -29,7 +29,7 @@ def map_formula(program: CpuProgram, call: Call) -> None:
     shape, strides = walk(call.output, everything)
     # An operand of the output's shape counts as a stream even if it has one element, so a batch of 1 is no new kernel.
     uniform = [x.shape != call.output.shape and not own[-1] for x, own in zip(everything, strides, strict=True)]
-    loop = FormulaLoop(call.op.formula, call.op.dtype, uniform, targets=[len(call.inputs)])
+    loop = formula_loop(call.op.formula, call.op.dtype, tuple(uniform), (len(call.inputs),))
     arrays = [flat(array) for array in everything]
     starts = np.column_stack([offsets(shape[:-1], own[:-1]) for own in strides])
     cost = _cost(call.op.formula, arrays)
@@ -66,7 +66,7 @@ def update_in_place(program: CpuProgram, call: Call) -> None:
     if len(groups) == 1 and not call.inputs[-1].ndim:
         program.launch(*on_scalars(op.formula, op.dtype, call.inputs, targets))
         return
-    loop = FormulaLoop(op.formula, op.dtype, [n < op.shared for n in positions], targets)
+    loop = formula_loop(op.formula, op.dtype, tuple(n < op.shared for n in positions), tuple(targets))
     cost = sum(_cost(op.formula, group) for group in groups)
     program.launch_shards(
         [loop.over_vectors([*scalars, *(array[part] for array in groups[index])]) for index, part in shard]
@@ -78,13 +78,26 @@ def epilogue(call: Call, part: slice) -> Iterator[Launch]:
     """The launch, if any, that applies `call`'s epilogue to a part of its flat output."""
     if call.epilogue:
         formula, operands = call.epilogue
-        loop = FormulaLoop(formula, call.output.dtype, [False] * formula.arity, targets=[formula.arity])
+        loop = formula_loop(formula, call.output.dtype, (False,) * formula.arity, (formula.arity,))
         yield loop.over_vectors([flat(array)[part] for array in (call.output, *operands, call.output)])
 
 
 def epilogue_of_samples(call: Call, samples: slice) -> Iterator[Launch]:
     sample_size = steps(call.stored[-1])[0]
     return epilogue(call, slice(samples.start * sample_size, samples.stop * sample_size))
+
+
+def epilogue_of_lines(call: Call, images: slice, lines: slice) -> Iterator[Launch]:
+    """For these lines of each of these images, as the output is stored."""
+    if not call.epilogue:
+        return
+    y = call.stored[-1]
+    image_size, line_size = y[0].size, y[0, 0].size
+    if lines.stop - lines.start == y.shape[1]:
+        yield from epilogue(call, slice(images.start * image_size, images.stop * image_size))
+        return
+    for start in range(images.start * image_size, images.stop * image_size, image_size):
+        yield from epilogue(call, slice(start + lines.start * line_size, start + lines.stop * line_size))
 
 
 def launch_epilogue(program: CpuProgram, call: Call) -> None:

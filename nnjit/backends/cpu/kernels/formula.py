@@ -12,6 +12,7 @@ from nnjit.backends.cpu.maths import library
 from nnjit.backends.cpu.program import Launch
 from nnjit.scalar import Formula
 from nnjit.scalar.emit import Code, emit
+from nnjit.scalar.formula import remembered
 
 TEMPLATE = """
 def formula_loop(starts, width, constants, {arrays}):
@@ -50,11 +51,16 @@ def formula_loop(constants, {arrays}):
 
 def on_scalars(formula: Formula, dtype: np.dtype, arrays: Sequence[np.ndarray], targets: Sequence[int]) -> Launch:
     """As `FormulaLoop`, for arrays without axes."""
+    return *_scalar_kernel(formula, dtype, len(arrays), tuple(targets)), *arrays
+
+
+@remembered
+def _scalar_kernel(formula: Formula, dtype: np.dtype, arrays: int, targets: Sequence[int]) -> tuple[Any, np.ndarray]:
     code = emit(formula)
     body = [f"x{n} = number(array{n}[()])" for n in range(formula.arity)]
     body += [*code.lines, *(f"array{n}[()] = {result}" for n, result in zip(targets, code.results, strict=True))]
-    source = SCALAR_TEMPLATE.format(**_names(code, len(arrays)), body="; ".join(body))
-    return jitted_loop(source, "formula_loop", dtype), constants_of(code, dtype), *arrays
+    source = SCALAR_TEMPLATE.format(**_names(code, arrays), body="; ".join(body))
+    return jitted_loop(source, "formula_loop", dtype), constants_of(code, dtype)
 
 
 def _names(code: Code, arrays: int) -> dict[str, str]:
@@ -101,6 +107,11 @@ class FormulaLoop:
 
     def over_vectors(self, arrays: Sequence[np.ndarray]) -> Launch:
         return self.over_rows(self._one_row, len(arrays[-1]), arrays)
+
+
+@remembered
+def formula_loop(formula: Formula, dtype: np.dtype, uniform: tuple[bool, ...], targets: tuple[int, ...]) -> FormulaLoop:
+    return FormulaLoop(formula, dtype, uniform, targets)
 
 
 @functools.cache

@@ -2,30 +2,25 @@
 
     c[c_rows[m] + n] = bias[n] + sum over k of a[a_rows[m] + a_depths[k]] * b[k * b_depth_step + n * b_column_step]
 
-Tables of offsets let `a` be a matrix, its transpose, or the windows of an image, with no copy. A *tile* of `c`
-is accumulated in registers: each step multiplies a few elements of `a` by one row of a *panel*, which is a
-tile-wide strip of `b`, DEPTH rows deep and packed so that it stays in cache while tiles sweep down it.
+Tables of offsets let `a` be a matrix, its transpose, or the windows of an image, with no copy. `b` is taken a *block*
+at a time, which is packed as panels and stays in the second-level cache while all the rows of `a` pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.host import REGISTER_BYTES, VECTOR_UNIT
-from nnjit.backends.cpu.intrinsics import not_unrolled, prefetch, prefetch_near
-from nnjit.backends.cpu.simd import filled, lanes_of, load, store
-from nnjit.backends.cpu.tile import add_row, multiply_add, row_starts, transpose_square, write_tile, zero_tile
+from nnjit.backends.cpu.host import REGISTER_BYTES
+from nnjit.backends.cpu.kernels.panels import PANEL_VECTORS, Panels, pack_columns, pack_rows, panel_width
+from nnjit.backends.cpu.kernels.sweeps import Coming, Left, Sums, sweeper
+from nnjit.backends.cpu.simd import lanes_of
+from nnjit.backends.cpu.tile import multiply_add
 
-PANEL_VECTORS = len(VECTOR_UNIT.tile_rows)
-DEPTH = 256
-PANEL_BYTES = DEPTH * PANEL_VECTORS * REGISTER_BYTES
-ROW_BLOCK, COLUMN_BLOCK = 264, 512  # blocks of `a` and `c` that share the second-level cache
+DEPTH, BLOCK_ROW_BYTES = 256, max(512, 16 * REGISTER_BYTES)  # the size of a block
 LARGE_BYTES = 512 * 1024  # of a `b` that the second-level cache will not hold
-TERMS_AHEAD = 6  # how early a tile sends for the elements of a transposed `a`
 ROW_MULTIPLE = 24  # of every tile's height
 
 
@@ -43,112 +38,101 @@ class Product(NamedTuple):
     accumulates: bool = False  # add to `c`, whose rows may then overlap
     repeats: int = 1  # how many products like this one there are
     strides: tuple[int, int, int] = (0, 0, 0)  # from each of them to the next, in `a`, `b` and `c`
+    b_panel_step: int = 0  # if `b` is packed already
 
     def rows(self, part: slice) -> Product:
         return self._replace(a_rows=self.a_rows[part], c_rows=self.c_rows[part])
 
     def columns(self, part: slice) -> Product:
-        b, c = self.b[part.start * self.b_column_step :], self.c[part.start :]
-        return self._replace(b=b, c=c, width=part.stop - part.start, bias=self.bias[part])
+        """If `b` is packed, they must start with a panel."""
+        panels = part.start // panel_width(self.c.dtype)
+        b = self.b[panels * self.b_panel_step if self.b_panel_step else part.start * self.b_column_step :]
+        return self._replace(b=b, c=self.c[part.start :], width=part.stop - part.start, bias=self.bias[part])
 
     def depths(self, part: slice) -> Product:
         """These terms of the sum. The bias goes with the first."""
         b, bias = self.b[part.start * self.b_depth_step :], self.bias[:0] if part.start else self.bias
         return self._replace(a_depths=self.a_depths[part], b=b, bias=bias)
 
+    def some(self, part: slice) -> Product:
+        """These of the repeats."""
+        a, b, c = (x[part.start * step :] for x, step in zip((self.a, self.b, self.c), self.strides, strict=True))
+        return self._replace(a=a, b=b, c=c, repeats=part.stop - part.start)
+
+    def by_packed(self, packed: np.ndarray) -> Product:
+        """The same, where `b` is an array of the `packed_shape`."""
+        count, depth, width = packed.shape[-3:]
+        strides = self.strides[0], count * depth * width, self.strides[2]
+        steps = {"b_depth_step": width, "b_column_step": 1, "b_panel_step": depth * width}
+        return self._replace(b=packed.reshape(-1), strides=strides, **steps)
+
 
 class Block(NamedTuple):
-    """The part of a product that one panel serves."""
-
-    first_row: int
-    end_row: int
-    first_depth: int
-    depth: int
+    repeat: int
     column: int
     width: int
-    ahead: int  # where in `p.b` the next panel starts, or 0 if it is likely to be in cache
+    first: int  # of the terms
+    depth: int
 
 
-def _sweeper(vectors: int) -> Callable[..., None]:
-    """The sweep with tiles `vectors` wide. It hands a block that fewer would cover to the next narrower one."""
-    rows, narrower = VECTOR_UNIT.tile_rows[vectors - 1], _sweeper(vectors - 1) if vectors > 1 else None
+@njit
+def _block_at(repeat: int, column: int, first: int, size: tuple[int, int, int]) -> Block:
+    """The block that starts there or, past an edge, the next. `size` has the depth and width of `b`, and a block's."""
+    depth, width, block_width = size
+    if first and first >= depth:
+        column, first = column + block_width, 0
+    if column >= width:
+        repeat, column = repeat + 1, 0
+    return Block(repeat, column, min(block_width, width - column), first, min(DEPTH, depth - first))
+
+
+def multiplier(multiply_add: Any, pack_rows: Any, pack_columns: Any, terms: int = 1) -> Any:
+    """The kernel that computes a `Product` by steps of the intrinsic `multiply_add`.
+
+    If a step takes several `terms`, so does each of `a_depths` and `b_depth_step`, and the packers join those of `b`.
+    """
+    sweep = sweeper(multiply_add)
 
     @njit
-    def sweep(p: Product, a: np.ndarray, c: np.ndarray, block: Block, panel: np.ndarray, panel_step: int) -> None:
-        if narrower is not None and block.width <= (vectors - 1) * lanes_of(panel):
-            narrower(p, a, c, block, panel, panel_step)
-            return
-        a_depths, strip = p.a_depths[block.first_depth :], 0
-        a_step = a_depths[1] - a_depths[0] if block.depth > 1 else 0
-        for row in range(block.first_row, block.end_row, rows):
-            tile = zero_tile(panel, rows, vectors)
-            a_starts = row_starts(tile, p.a_rows, row)
-            if block.ahead and strip < vectors:  # the first tiles each send for a strip of the next panel
-                for k in range(block.depth):
-                    prefetch(p.b, block.ahead + k * p.b_depth_step + strip * lanes_of(panel))
-                    tile = multiply_add(tile, a, a_starts, not_unrolled(a_depths[k]), panel, k * panel_step)
-                strip += 1
-            elif vectors == 4 and a_step >= lanes_of(panel):  # else the tile would wait for a cache line at each term
-                for k in range(block.depth):
-                    a_depth = not_unrolled(a_depths[k])
-                    prefetch_near(a, a_starts[-1] + TERMS_AHEAD * a_step + a_depth)
-                    tile = multiply_add(tile, a, a_starts, a_depth, panel, k * panel_step)
-            else:
-                for k in range(block.depth):
-                    # Unrolled, the loads of two steps are gathered together and push the tile out of the registers.
-                    a_depth = not_unrolled(a_depths[k]) if vectors > 1 else a_depths[k]
-                    tile = multiply_add(tile, a, a_starts, a_depth, panel, k * panel_step)
-            if block.first_depth == 0 and len(p.bias):
-                tile = add_row(tile, p.bias, block.column, block.width)
-            if block.first_depth or p.accumulates:
-                write_tile(tile, c, p.c_rows, row, block.column, block.width, True)
-            else:
-                write_tile(tile, c, p.c_rows, row, block.column, block.width, False)
+    def coming(b: np.ndarray, block: Block, steps: tuple[int, int, int], is_wanted: bool) -> Coming:
+        """The memory of a block that starts at `b`. The steps are those of its depths, its columns and its panels."""
+        depth_step, column_step, panel_step = steps
+        if panel_step:
+            runs, length, step = -(-block.width // depth_step), block.depth * depth_step, panel_step
+        elif column_step == 1:
+            runs, length, step = terms * block.depth, block.width, depth_step // terms
+        else:
+            runs, length, step = block.width, terms * block.depth, column_step
+        return Coming(b, runs * is_wanted, length, step)
 
-    return sweep
+    @njit
+    def multiply(p: Product, scratch: np.ndarray) -> None:
+        lanes, size = lanes_of(p.c), (len(p.a_depths), p.width, BLOCK_ROW_BYTES // p.c.itemsize)
+        width, steps = PANEL_VECTORS * lanes, (p.b_depth_step, p.b_column_step, p.b_panel_step)
+        panel_step = p.b_panel_step or width * p.b_column_step
+        is_compact = terms == p.b_column_step == 1 and p.b_depth_step <= 2 * width and p.width % lanes == 0
+        is_large = p.repeats * size[0] * size[1] * p.b.itemsize > LARGE_BYTES
+        block, b = _block_at(0, 0, 0, size), p.b
+        while block.repeat < p.repeats:
+            panels = Panels(b, panel_step, p.b_depth_step)
+            if not (p.b_panel_step or is_compact):
+                vectors = -(-block.width // lanes)
+                panels = Panels(scratch, block.depth * width, min(vectors * lanes, width))
+                if p.b_column_step == 1:
+                    pack_rows(b, p.b_depth_step, block.depth, block.width, panels, vectors)
+                else:
+                    pack_columns(b, p.b_column_step, block.depth, block.width, panels, vectors)
+            a = Left(p.a[block.repeat * p.strides[0] :], p.a_rows, p.a_depths[block.first : block.first + DEPTH])
+            c, is_first = p.c[block.repeat * p.strides[2] + block.column :], block.first == 0
+            sums = Sums(
+                c, p.c_rows, block.width, p.bias[block.column : p.width * is_first], p.accumulates or not is_first
+            )
 
+            block = _block_at(block.repeat, block.column, block.first + DEPTH, size)
+            b = p.b[block.repeat * p.strides[1] + block.column // width * panel_step + block.first * p.b_depth_step :]
+            sweep(a, panels, sums, coming(b, block, steps, is_large and block.repeat < p.repeats))
 
-_sweep = _sweeper(PANEL_VECTORS)
-
-
-@njit
-def _packed(p: Product, start: int, depth: int, width: int, panel: np.ndarray) -> tuple[np.ndarray, int]:
-    """The part of `b` from `start` as a panel, and the step between that panel's rows."""
-    lanes = lanes_of(panel)
-    step = (width + lanes - 1) // lanes * lanes
-    if p.b_column_step != 1:
-        for k in range(depth * (width < step)):  # stale lanes could hold subnormals, which multiply slowly
-            store(panel, (k + 1) * step - lanes, lanes, filled(panel, 0))
-        for n in range(0, width, lanes):
-            for k in range(0, depth, lanes):
-                b_at = (start + n * p.b_column_step + k, p.b_column_step)
-                transpose_square(p.b, b_at, panel, (k * step + n, step), (width - n, depth - k))
-    elif p.b_depth_step == width == step:
-        return p.b[start:], step
-    else:
-        for k in range(depth):
-            for n in range(0, width, lanes):
-                store(panel, k * step + n, lanes, load(p.b, start + k * p.b_depth_step + n, width - n))
-    return panel, step
+    return multiply
 
 
-@njit
-def multiply(p: Product, panel: np.ndarray) -> None:
-    height, depth, panel_width = len(p.a_rows), len(p.a_depths), PANEL_VECTORS * lanes_of(panel)
-    is_large = p.b_column_step == 1 and depth * p.width * panel.itemsize > LARGE_BYTES
-    for n in range(p.repeats):
-        a, b_start, c = p.a[n * p.strides[0] :], n * p.strides[1], p.c[n * p.strides[2] :]
-        for first_column in range(0, p.width, COLUMN_BLOCK):
-            end_column = min(first_column + COLUMN_BLOCK, p.width)
-            for first_row in range(0, height, ROW_BLOCK):
-                for first_depth in range(0, max(depth, 1), DEPTH):
-                    for column in range(first_column, end_column, panel_width):
-                        start = b_start + first_depth * p.b_depth_step + column * p.b_column_step
-                        ahead = start + panel_width * p.b_column_step
-                        if column + panel_width >= end_column:
-                            ahead = start + DEPTH * p.b_depth_step - (column - first_column) * p.b_column_step
-                        ahead *= is_large
-                        size = min(DEPTH, depth - first_depth), min(panel_width, p.width - column)
-                        end_row = min(first_row + ROW_BLOCK, height)
-                        block = Block(first_row, end_row, first_depth, size[0], column, size[1], ahead)
-                        _sweep(p, a, c, block, *_packed(p, start, size[0], size[1], panel))
+multiply = multiplier(multiply_add, pack_rows, pack_columns)

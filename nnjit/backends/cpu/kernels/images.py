@@ -7,10 +7,8 @@ import numpy as np
 
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.kernels.copy import clear
-from nnjit.backends.cpu.kernels.elementwise import epilogue
 from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
 from nnjit.backends.cpu.simd import lanes_of, load, store
-from nnjit.backends.registry import Call
 from nnjit.backends.strides import offsets
 from nnjit.ops.window import Window
 
@@ -82,12 +80,6 @@ def each_threads_bands(program: CpuProgram, images: np.ndarray, nanoseconds: flo
                 yield Band(slice(image, image + 1), lines)
 
     return [list(bands(part)) for part in program.split(count * height, nanoseconds)]
-
-
-def epilogue_of_band(call: Call, band: Band) -> Iterator[Launch]:
-    y = call.stored[-1]
-    start = (band.images.start * y.shape[1] + band.lines.start) * y[0, 0].size
-    return epilogue(call, slice(start, start + y[band].size))
 
 
 def padded_images(program: CpuProgram, window: Window, x: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 
 from nnjit.backends import layouts
 from nnjit.backends.cpu.kernels.gemm import Product, multiply
-from nnjit.backends.cpu.kernels.gemm_shards import cost, new_panel
+from nnjit.backends.cpu.kernels.gemm_shards import cost, new_block
 from nnjit.backends.cpu.program import CpuProgram, Launch
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, matrix_starts, steps
@@ -22,8 +22,8 @@ def tiled_matmul(program: CpuProgram, call: Call) -> None:
     total_cost = len(starts) * cost(first)
 
     def shard(matrices: slice, band: slice) -> list[Launch]:
-        p, panel = first.rows(band), new_panel(program, c.dtype)
-        return [(multiply, p._replace(a=a[i:], b=b[j:], c=c[k:]), panel) for i, j, k in starts[matrices].tolist()]
+        p, block = first.rows(band), new_block(program, c.dtype)
+        return [(multiply, p._replace(a=a[i:], b=b[j:], c=c[k:]), block) for i, j, k in starts[matrices].tolist()]
 
     if len(starts) >= program.shard_count(total_cost):
         program.launch_shards(shard(part, slice(None)) for part in program.split(len(starts), total_cost))

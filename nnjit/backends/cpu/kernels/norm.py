@@ -10,13 +10,13 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.intrinsics import select
 from nnjit.backends.cpu.kernels.elementwise import epilogue
-from nnjit.backends.cpu.kernels.reduce import ROW_BLOCK, ROWS_A_PARTIAL
+from nnjit.backends.cpu.kernels.reduce import ROW_BLOCK, ROWS_A_PARTIAL, sum_axis
 from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, streaming
-from nnjit.backends.cpu.simd import filled, lanes_of, load, store
+from nnjit.backends.cpu.simd import filled, lanes_of, load, load_ahead, store, store_ahead
 from nnjit.backends.layouts import channels_last
 from nnjit.backends.registry import Call, any_formula, kernel
 from nnjit.backends.strides import as_rows
-from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Spread
+from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Moments, Spread
 
 Mean = tuple[np.ndarray, np.ndarray]  # center and offset
 
@@ -31,8 +31,8 @@ def sum_moments(factors: np.ndarray, x: np.ndarray, mean: Mean, squares: bool, s
             center, offset = load(mean[0], channel, count), load(mean[1], channel, count)
             first = second = filled(x, 0)
             for row in range(start, min(start + ROW_BLOCK, rows)):
-                distance = load(x, row * channels + channel, count) - center - offset
-                factor = distance if squares else load(factors, row * channels + channel, count)
+                distance = load_ahead(x, row * channels + channel, count) - center - offset
+                factor = distance if squares else load_ahead(factors, row * channels + channel, count)
                 first, second = first + factor, second + factor * distance
             if start:
                 first, second = first + load(sums, channel, count), second + load(sums, channels + channel, count)
@@ -65,14 +65,57 @@ def finish_gradients(
         dweight[channel], dbias[channel] = second / np.sqrt(variance[channel] + eps), first
 
 
+def _pieces(program: CpuProgram, x: np.ndarray, nanoseconds: float) -> list[list[slice]]:
+    """Each thread's rows, a cacheful at a time. The last come first, since the kernel before has left them in cache."""
+    at_once = min(ROWS_A_PARTIAL, max(ROW_BLOCK, CACHED_BYTES // (x.shape[1] * x.itemsize)))
+    return [chunks(part, at_once)[::-1] for part in program.split(len(x), nanoseconds)]
+
+
 def _partial_sums(program: CpuProgram, factors: np.ndarray, x: np.ndarray, mean: Mean, squares: bool) -> np.ndarray:
-    shards = [chunks(part, ROWS_A_PARTIAL) for part in program.split(len(x), streaming(factors, x))]
+    shards = _pieces(program, x, streaming(factors, x))
     partials = program.scratch((sum(map(len, shards)), 2, x.shape[1]), x.dtype)
     sums = iter(partials)
     program.launch_shards(
         [(sum_moments, factors[rows], x[rows], mean, squares, next(sums)) for rows in shard] for shard in shards
     )
     return partials
+
+
+@njit
+def finish_moments(partials: np.ndarray, centers: np.ndarray, counts: np.ndarray, results: tuple) -> None:
+    """Move each part's sums from its own center to that of all."""
+    (center, offset, variance), rows = results, 0
+    for count in counts:
+        rows += count
+    for channel in range(len(center)):
+        mean = first = second = 0.0
+        for part in range(len(counts)):
+            mean += counts[part] / rows * centers[part, channel]
+        center[channel] = mean
+        for part in range(len(counts)):
+            shift, own = np.float64(centers[part, channel]) - center[channel], partials[part, 0, channel]
+            first += own + counts[part] * shift
+            second += partials[part, 1, channel] + shift * (2 * own + counts[part] * shift)
+        spread = second / rows - (first / rows) * (first / rows)
+        offset[channel], variance[channel] = first / rows, select(spread < 0, 0.0, spread)
+
+
+@kernel(Moments, "cpu", layouts=channels_last)
+def vector_moments(program: CpuProgram, call: Call) -> None:
+    """A part of the rows is read twice while it is in cache: for its own mean, and for its spread about that."""
+    x, *results = as_rows(call)
+    shards, channels = _pieces(program, x, streaming(x, x)), x.shape[1]
+    counts = np.array([rows.stop - rows.start for shard in shards for rows in shard])
+    partials, centers = (program.scratch((len(counts), n, channels), x.dtype) for n in (2, 1))
+    unused, zeros = zip(partials, centers, strict=True), program.constant(np.zeros(channels, x.dtype))
+
+    def shard(pieces: list[slice]) -> Iterator[Launch]:
+        for rows, (sums, center) in zip(pieces, unused, strict=False):
+            yield sum_axis, x[np.newaxis, rows], center, (0, channels), len(x[rows])
+            yield sum_moments, x[rows], x[rows], (center[0], zeros), True, sums
+
+    program.launch_shards(map(shard, shards))
+    program.launch(finish_moments, partials, centers[:, 0], counts, tuple(results))
 
 
 @kernel(Spread, "cpu", layouts=channels_last)
@@ -123,7 +166,7 @@ def normalize_rows(x: np.ndarray, mean: Mean, scales: np.ndarray, biases: np.nda
             scale, bias = load(scales, channel, count), load(biases, channel, count)
             for row in range(start, min(start + ROW_BLOCK, rows)):
                 at = row * channels + channel
-                store(y, at, count, (load(x, at, count) - center - offset) * scale + bias)
+                store_ahead(y, at, count, (load_ahead(x, at, count) - center - offset) * scale + bias)
 
 
 @kernel(BatchNorm, "cpu", layouts=channels_last, fuses=any_formula)
@@ -146,11 +189,11 @@ def input_gradient_rows(cotangent: np.ndarray, x: np.ndarray, mean: Mean, terms:
             level = load(dbias, channel, count) * filled(x, share)
             for row in range(start, min(start + ROW_BLOCK, rows)):
                 at = row * channels + channel
-                explained = (load(x, at, count) - center - offset) * slope + level
-                store(dx, at, count, (load(cotangent, at, count) - explained) * scale)
+                explained = (load_ahead(x, at, count) - center - offset) * slope + level
+                store(dx, at, count, (load_ahead(cotangent, at, count) - explained) * scale)
 
 
-@kernel(BatchNormInputGradient, "cpu", layouts=channels_last, fuses=any_formula)
+@kernel(BatchNormInputGradient, "cpu", layouts=channels_last, fuses=any_formula, reuses=lambda op: [0, 1])
 def vector_batch_norm_input_gradient(program: CpuProgram, call: Call) -> None:
     cotangent, x, center, offset, variance, weight, dweight, dbias, dx = as_rows(call)
     scales = _over_std(program, weight, variance, call.op.eps)

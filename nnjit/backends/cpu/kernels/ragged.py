@@ -3,10 +3,10 @@
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.copy import clear
-from nnjit.backends.cpu.kernels.gemm import PANEL_VECTORS, Product, multiply
-from nnjit.backends.cpu.kernels.gemm_shards import cost, new_panel
+from nnjit.backends.cpu.kernels.gemm import Product, multiply
+from nnjit.backends.cpu.kernels.gemm_shards import cost, new_block
+from nnjit.backends.cpu.kernels.panels import panel_width
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.cpu.simd import lanes_of, load, store
 from nnjit.backends.layouts import OUTPUTS_LAST, fixed
@@ -58,11 +58,11 @@ def gather_rows(source: np.ndarray, starts: np.ndarray, count: np.ndarray, targe
 
 
 @njit
-def multiply_listed(p: Product, height: np.ndarray, depth: np.ndarray, panel: np.ndarray) -> None:
+def multiply_listed(p: Product, height: np.ndarray, depth: np.ndarray, block: np.ndarray) -> None:
     """The product, cut down to its first `height[0]` rows and `depth[0]` terms."""
     a_rows, a_depths, c_rows = p.a_rows[: height[0]], p.a_depths[: depth[0]], p.c_rows[: height[0]]
-    listed = Product(p.a, a_rows, a_depths, p.b, p.b_depth_step, 1, p.c, c_rows, p.width, p.bias, False, 1, (0, 0, 0))
-    multiply(listed, panel)
+    left, right, result = (p.a, a_rows, a_depths), (p.b, p.b_depth_step, 1), (p.c, c_rows, p.width, p.bias)
+    multiply(Product(*(left + right + result + (False, 1, (0, 0, 0), 0))), block)
 
 
 def launch_clearing(program: CpuProgram, lengths: np.ndarray, *arrays: np.ndarray) -> None:
@@ -85,7 +85,7 @@ def launch_ragged_product(
         own = whole._replace(a_rows=offsets[0], c_rows=offsets[1])
         return [
             (list_steps, lengths, steps, (number, shards), (depth, width), offsets, count),
-            (multiply_listed, own, count, np.array([depth]), new_panel(program, y.dtype)),
+            (multiply_listed, own, count, np.array([depth]), new_block(program, y.dtype)),
         ]
 
     program.launch_shards(map(shard, range(shards)))
@@ -113,8 +113,8 @@ def ragged_weight_gradient(program: CpuProgram, call: Call) -> None:
         product = own._replace(b=flat(b), b_depth_step=own.width)
         return [
             (gather_rows, own.b, offsets[1], count, b),
-            (multiply_listed, product, np.array([height]), count, new_panel(program, c.dtype)),
+            (multiply_listed, product, np.array([height]), count, new_block(program, c.dtype)),
         ]
 
     program.launch(list_steps, lengths, steps, (0, 1), (height, width), offsets, count)
-    program.launch_shards(map(shard, program.split(width, cost(whole), PANEL_VECTORS * lanes(c.dtype))))
+    program.launch_shards(map(shard, program.split(width, cost(whole), panel_width(c.dtype))))

@@ -18,8 +18,9 @@ from nnjit.backends.cpu.kernels.copy import clear
 from nnjit.backends.cpu.kernels.dense import tiled_linear
 from nnjit.backends.cpu.kernels.few_rows import MOST_ROWS, few_rows_linear
 from nnjit.backends.cpu.kernels.gemm_shards import NANOSECONDS_A_VECTOR_STEP
-from nnjit.backends.cpu.kernels.panels import TILE_ROWS, Panels, add_product, launch_packing
+from nnjit.backends.cpu.kernels.panels import TILE_ROWS
 from nnjit.backends.cpu.kernels.ragged import launch_clearing, launch_ragged_product, real_length
+from nnjit.backends.cpu.kernels.repeated_product import Packed, add_product, packed
 from nnjit.backends.cpu.program import CpuProgram, Launch
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed
 from nnjit.backends.registry import Call, kernel
@@ -100,7 +101,7 @@ def _forward_kernel(name: CellName, dtype: np.dtype) -> Any:
     @njit
     def recur(
         share: Share,
-        weight: Panels,
+        weight: Packed,
         bias: np.ndarray,
         first: State,
         y: np.ndarray,
@@ -137,7 +138,7 @@ def _backward_kernel(name: CellName, dtype: np.dtype) -> Any:
     @njit
     def recur_backward(
         share: Share,
-        weight: Panels,
+        weight: Packed,
         dy: np.ndarray,
         dlast: State,
         residuals: Residuals,
@@ -172,7 +173,7 @@ def _backward_kernel(name: CellName, dtype: np.dtype) -> Any:
 def _launch_shares(
     program: CpuProgram,
     call: Call,
-    weight: Panels,
+    weight: Packed,
     y: np.ndarray,
     lengths: np.ndarray | None,
     launch: Callable[[Share], Launch],
@@ -213,7 +214,7 @@ def recurrent_by_rows(program: CpuProgram, call: Call) -> None:
     else:
         launch_clearing(program, lengths, y, *saved)
         launch_ragged_product(program, x, weight_ih.T, bias_ih, lengths, residuals.gates)
-    weight, recur = launch_packing(program, weight_hh.T, steps), _forward_kernel(op.cell, x.dtype)
+    weight, recur = packed(program, weight_hh.T, steps), _forward_kernel(op.cell, x.dtype)
     starts = np.outer([hidden, weight.width], np.arange(GROUP))
 
     def launch(share: Share) -> Launch:
@@ -231,7 +232,7 @@ def recurrent_gradient_by_rows(program: CpuProgram, call: Call) -> None:
     dproducts, totals, dfirst = op.split_outputs(call.outputs)
     if lengths is not None:
         launch_clearing(program, lengths, *dproducts)
-    weight, recur = launch_packing(program, weight_hh, dy.shape[1]), _backward_kernel(op.cell, dy.dtype)
+    weight, recur = packed(program, weight_hh, dy.shape[1]), _backward_kernel(op.cell, dy.dtype)
     arrays = (
         dy,
         _state(dlast),

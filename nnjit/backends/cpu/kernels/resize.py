@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnjit.backends.cpu.compile import njit
-from nnjit.backends.cpu.kernels.images import Band, each_threads_bands, epilogue_of_band
+from nnjit.backends.cpu.kernels.elementwise import epilogue_of_lines
+from nnjit.backends.cpu.kernels.images import Band, each_threads_bands
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
 from nnjit.backends.cpu.simd import filled, lanes_of, load, store
 from nnjit.backends.layouts import CHANNELS_LAST, fixed
@@ -71,6 +72,6 @@ def vector_resize(program: CpuProgram, call: Call) -> None:
                 yield from (blend_across(source, halfway), blend_down(halfway, band.lines, y[band]))
             else:
                 yield from (blend_down(source, band.lines, halfway), blend_across(halfway, y[band]))
-            yield from epilogue_of_band(call, band)
+            yield from epilogue_of_lines(call, *band)
 
     program.launch_shards(map(shard, each_threads_bands(program, y, 2 * streaming(x, y))))

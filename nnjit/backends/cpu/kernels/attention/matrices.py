@@ -62,10 +62,7 @@ def multiply(a: Matrix, b: Matrix, c: Matrix, adds: bool) -> None:
                 for k in range(len(depths)):
                     b_start = (first + k) * b.step + column
                     tile = multiply_add(tile, a.data, starts, not_unrolled(depths[k]), b.data, b_start)
-                if adds or first:
-                    write_tile(tile, c.data, c_rows, row, column, tile_width, True)
-                else:
-                    write_tile(tile, c.data, c_rows, row, column, tile_width, False)
+                write_tile(tile, c.data, c_rows, row, column, tile_width, adds or first > 0)
 
 
 @njit(forceinline=False)  # it has several callers, and compiles slowly
