@@ -79,11 +79,13 @@ accuracy: $(VENV)/.download
 bench: $(VENV)/.peers $(VENV)/.sklearn $(VENV)/.mpi
 	$(RUN) benchmarks.training
 	$(RUN) benchmarks.training --specialize --workloads tiny
+	$(RUN) benchmarks.precision
 	$(RUN) benchmarks.steps
 	$(RUN) benchmarks.nets
 	$(RUN) benchmarks.sizes
 	$(RUN) benchmarks.imported
 	$(RUN) benchmarks.footprint
+	$(RUN) benchmarks.sweep
 	$(RUN) benchmarks.loops
 	$(RUN) benchmarks.inference
 	$(RUN) benchmarks.specialized

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ CACHE_VARIABLES = ("NNJIT_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DI
 def run(contender: str, workload: str, steps: int, threads: int, **environment: str) -> tuple[float, int]:
     """The seconds from launching a process to the end of its last step, and its peak memory in bytes."""
     command = [sys.executable, "-m", "benchmarks.one_epoch", MODULES[contender], workload, str(steps), str(threads)]
+    environment = {"PYTHONDONTWRITEBYTECODE": ""} | environment  # pip compiles what it installs, but not a checkout
     start = time.perf_counter()
     with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
@@ -50,19 +52,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     options.add_threads(parser)
     options.add_rounds(parser, default=3)
-    parser.add_argument("--cold-rounds", type=int, default=1, help="those with an empty cache; default: %(default)s")
+    parser.add_argument(
+        "--cold-rounds",
+        type=int,
+        default=1,
+        help="those of torch.compile, or 0 for no empty cache; default: %(default)s",
+    )
     arguments = parser.parse_args()
     options.require("torch")
     print(report.machine(), end="\n\n", flush=True)
 
-    def row(
-        title: str, measure: Callable[[str, str, int], float], workload: str, peer: str, target: float
-    ) -> dict[str, str]:
-        cold = measure is cold_seconds
-        if not cold:
+    def row(title: str, measure: Callable[[str, str, int], float], workload: str, peer: str) -> dict[str, str]:
+        if measure is not cold_seconds:
             measure(NNJIT, workload, arguments.threads)  # Fills the cache.
         values: dict[str, list[float]] = {NNJIT: [], peer: []}
-        for name in race.turns(values, arguments.cold_rounds if cold else arguments.rounds, title):
+        for name in race.turns(values, arguments.cold_rounds if peer == COMPILED else arguments.rounds, title):
             values[name].append(measure(name, workload, arguments.threads))
         ratio = median(values[NNJIT]) / median(values[peer])
         return {
@@ -71,13 +75,13 @@ def main() -> None:
             NNJIT: report.median_and_range(values[NNJIT]),
             "Peer": f"{report.median_and_range(values[peer])}, {peer}",
             "nnjit over peer": f"{ratio:.2f}",
-            "Target": f"at most {target:g}, {report.verdict(ratio <= target)}",
         }
 
-    rows = [row("First step, warm cache, s", warm_seconds, name, PYTORCH, 0.5) for name in ("mlp", "lenet")]
+    rows = [row("First step, warm cache, s", warm_seconds, name, PYTORCH) for name in ("mlp", "lenet")]
     if arguments.cold_rounds > 0:
-        rows += [row("First step, empty cache, s", cold_seconds, name, COMPILED, 1) for name in ("mlp", "lenet")]
-    rows.append(row("Peak memory, MB", peak_megabytes, "cnn", PYTORCH, 0.5))
+        pairs = itertools.product((PYTORCH, COMPILED), ("mlp", "lenet"))
+        rows += [row("First step, empty cache, s", cold_seconds, name, peer) for peer, name in pairs]
+    rows.append(row("Peak memory, MB", peak_megabytes, "cnn", PYTORCH))
     print(report.table(rows))
     print(f"\nMedians (and ranges) with threads={arguments.threads}. Times run from the launch of Python.\n")
 

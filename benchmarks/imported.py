@@ -11,8 +11,7 @@ import nnjit as nj
 from benchmarks import contenders, options, race, report
 from benchmarks.imported_nets import MINILM, MOBILENET_V2, RESNET18, TOKENS, minilm_file
 
-TARGETS = {RESNET18: 1.15, MOBILENET_V2: 1.0, MINILM: 1.0}
-MOST_SECONDS, MOST_COPIES = 5, 2  # to import MiniLM: the time, and the memory over that of its weights
+NETS = RESNET18, MOBILENET_V2, MINILM
 CALLS_PER_ROUND = 20
 TOLERANCE = 1e-4  # of the largest output
 
@@ -41,7 +40,7 @@ def cost_of_importing(path: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = options.parser(__doc__, TARGETS)
+    parser = options.parser(__doc__, NETS)
     options.add_rounds(parser)
     arguments = parser.parse_args()
     options.require("torch", "onnx", "onnxruntime", "transformers")
@@ -57,17 +56,14 @@ def main() -> None:
             for name in race.turns(workers, arguments.rounds, net):
                 results[name].milliseconds.append(1e3 * workers[name].predict_seconds(CALLS_PER_ROUND))
         title = f"{net}, {TOKENS} tokens" if net == MINILM else net
-        rows.append({"Batch 1": title} | report.standings(results, TARGETS[net]) | {"Outputs agree to": f"{gap:.0e}"})
+        rows.append({"Batch 1": title} | report.standings(results) | {"Outputs agree to": f"{gap:.0e}"})
     print(report.table(rows))
     print(f"\nA call's median time (and range) in {arguments.rounds} rounds, with threads={arguments.threads}.\n")
 
     if MINILM in arguments.workloads:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             seconds, copies = pool.apply(cost_of_importing, [minilm_file()])
-        print(
-            f"Importing MiniLM takes {seconds:.1f} s (under {MOST_SECONDS}: {report.verdict(seconds < MOST_SECONDS)}) "
-            f"and {copies:.2f} times its weights (at most {MOST_COPIES}: {report.verdict(copies <= MOST_COPIES)}).\n"
-        )
+        print(f"Importing MiniLM takes {seconds:.1f} s, and {copies:.2f} times its weights in memory.\n")
 
 
 if __name__ == "__main__":

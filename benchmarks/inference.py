@@ -19,7 +19,7 @@ CHANGES, MOVES = 4, 4096  # inputs that a move changes; different moves, which b
 ACTIVE_INPUTS = 40
 BATCH_ROWS = 4, 8, 16, 23
 BOARD, FILTERS, BLOCKS, MOVES_OF_A_BOARD = (2, 6, 7), 32, 4, 7
-BOARD_NET, BOARD_TARGET = f"{BLOCKS} residual blocks of {FILTERS}, on 6x7", {16: 1.4}
+BOARD_NET = f"{BLOCKS} residual blocks of {FILTERS}, on 6x7"
 
 
 class Net(NamedTuple):
@@ -35,7 +35,6 @@ TINY, EVALUATOR = Net((4, 32, 16, 4), nj.Tanh), Net((2517, 256, 32, 1), nj.ReLU)
 
 MODEL, PREDICTOR = "`model.predict`, from Python", "`predictor.predict`, in `@njit`"
 ACCUMULATOR = f"`push` of {CHANGES}, `evaluate`, `pop`, in `@njit`"
-TARGETS = {(TINY, MODEL): 1, (TINY, PREDICTOR): 40, (EVALUATOR, MODEL): 1, (EVALUATOR, ACCUMULATOR): 100}
 
 Loop = Callable[[int], object]  # evaluates that many times
 
@@ -148,14 +147,12 @@ def batch_rows(rounds: int) -> Iterator[dict[str, str]]:
         for rows in BATCH_ROWS:
             results = race(batch_contenders(model, np.random.default_rng(0).random((rows, *shape), np.float32)), rounds)
             peer, singly, together = map(median, results.values())
-            target = BOARD_TARGET.get(rows) if name == BOARD_NET else None
             yield {
                 "Net": name,
                 "Rows": str(rows),
                 **{call: report.median_and_range(times) for call, times in results.items()},
                 "Over each row": f"{singly / together:.2f}x",
                 "Over ONNX Runtime": f"{peer / together:.2f}x",
-                "Target": f"{target}x, {report.verdict(peer / together >= target)}" if target else "",
             }
 
 
@@ -167,7 +164,6 @@ def node_rows(rounds: int) -> Iterator[dict[str, str]]:
             "Net": f"{nnue.FEATURES} to 2x{width}",
             **{name: report.median_and_range(times) for name, times in results.items()},
             "int16 over by hand": f"{ratio:.2f}x",
-            "Target": f"at most {nnue.TARGET}x, {report.verdict(ratio <= nnue.TARGET)}",
         }
 
 
@@ -195,10 +191,9 @@ def main() -> None:
         results = race(contenders(net), rounds)
         peer = median(next(iter(results.values())))
         for name, times in results.items():
-            ratio, target = peer / median(times), TARGETS.get((net, name))
+            ratio = peer / median(times)
             timing = {"Microseconds": report.median_and_range(times), "Over ONNX Runtime": f"{ratio:.2f}x"}
-            verdict = f"{target}x, {report.verdict(ratio >= target)}" if target else ""
-            rows.append({"Net": net.name, "Call": name} | timing | {"Target": verdict})
+            rows.append({"Net": net.name, "Call": name} | timing)
     print(report.table(rows))
     print(f"\nOne evaluation's median time (and range) in {rounds} rounds, on one thread, in float32.\n")
     print(report.table(list(batch_rows(rounds))))

@@ -8,12 +8,10 @@ from benchmarks.architectures import ARCHITECTURES, Architecture, tokens_in_turn
 from benchmarks.contenders import NNJIT, Settings
 from benchmarks.worker import Worker
 
-TARGETS = {"gpt": 1.7, "gpt-1024": 1.2, "lstm": 1.5, "gru": 2.5, "lstm-ragged": 2, "unet": 1.7}
-TARGETS |= {"embedding": 2, "nnue": 2, "token": 5}
 TOLERANCE = 1e-4  # of the largest loss or logit
 CHECKED_STEPS = 3
 BATCHES = {"gpt-1024": 1, "embedding": 200, "nnue": 50}  # Tables get enough that their rows do not stay in cache.
-SMALLER, MOST_SLOWDOWN = 100, 3
+SMALLER = 100
 LENGTHS = 256, 512, 1024, 2048
 
 ONLY_NNJIT = {NNJIT: contenders.NETS[NNJIT]}
@@ -30,7 +28,7 @@ def standing(workers: dict[str, Worker], name: str, rounds: int) -> dict[str, st
         workers, batches if is_token else architecture.batches(CHECKED_STEPS), TOLERANCE, name
     )
     results = race.call(workers, batches, rounds, name)
-    return {"Workload": name} | report.standings(results, TARGETS[name]) | {"Results differ by": f"{gap:.0e}"}
+    return {"Workload": name} | report.standings(results) | {"Results differ by": f"{gap:.0e}"}
 
 
 def _with(architecture: Architecture, **changes: int) -> Architecture:
@@ -54,7 +52,6 @@ def table_scaling(name: str, settings: Settings, rounds: int) -> dict[str, str]:
         "Whole table, ms": report.median_and_range(times["large"]),
         f"1/{SMALLER} of it, ms": report.median_and_range(times["small"]),
         "Ratio": f"{ratio:.2f}",
-        "Target": f"under {MOST_SLOWDOWN}, {report.verdict(ratio < MOST_SLOWDOWN)}",
     }
 
 

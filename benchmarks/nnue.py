@@ -10,7 +10,6 @@ import nnjit as nj
 from benchmarks.by_hand import aligned
 
 FEATURES, WIDTHS, PIECES, MOVES = 768, (256, 1024), 32, 256
-TARGET = 1.6  # the most that int16 may take, over the time by hand
 BY_HAND, FLOAT32, INT16 = "By hand, int16", "float32", "int16"
 
 

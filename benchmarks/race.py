@@ -21,6 +21,9 @@ from benchmarks.workloads import Workload
 LOSS_TOLERANCE = {"full": 1e-5, "tf32": 1e-3, "bf16": 1e-2}
 SAME_ORDER_TOLERANCE = 0.02  # Training amplifies rounding.
 SHUFFLED_TOLERANCE = 0.1
+# How far each of their weights may then lie apart, as a share of how far it has moved. Adam takes a full step on a
+# gradient that is only rounding: with batch norm, PyTorch's float32 ends 7% from its own float64.
+CHECKED_STEPS, WEIGHT_TOLERANCE, WEIGHT_TOLERANCE_WITH_BATCH_NORM = 3, 0.02, 0.15
 
 CALLING_SECONDS = 0.2  # of a round of calls from Python
 HOPELESS = 1.5  # A variant that takes this many times as long as another of its library leaves the race.
@@ -33,6 +36,7 @@ class Result:
     """For a step, in each round."""
     loss: float = math.nan
     variant: str = ""
+    weight_gap: float = math.nan
 
 
 @contextlib.contextmanager
@@ -50,20 +54,22 @@ def turns(names: Iterable[str], rounds: int, title: str) -> Iterable[str]:
 
 
 def train(workers: dict[str, Worker], workload: Workload, rounds: int, epochs: int) -> dict[str, Result]:
-    """Each library's fastest variant. All take the same number of steps, and must reach the same losses."""
+    """Each library's fastest variant. All take the same number of steps, and must reach the same weights and losses."""
     workers = {name: worker for name, worker in workers.items() if worker.suits(workload)}
     initial = {name: worker.load(workload) for name, worker in workers.items()}
     scale = min(initial.values())
     tolerance = LOSS_TOLERANCE[next(iter(workers.values())).settings.precision]
     require_equal(initial, tolerance * scale, f"{workload.name}, before training")
 
-    # Two epochs are not timed. The first compiles, and gives all the very same batches. The second is a heat.
+    gaps = require_same_weights(workers, workload)
+
+    # Two epochs are not timed. The first gives all the very same batches. The second is a heat.
     in_order = {name: worker.fit(epochs=1, shuffle=False)[1] for name, worker in workers.items()}
     require_equal(in_order, SAME_ORDER_TOLERANCE * scale, f"{workload.name}, on the same batches")
     heat = {name: worker.fit(epochs=1)[0] for name, worker in workers.items()}
     finalists = [name for name in heat if heat[name] <= HOPELESS * heat[_fastest_variant(name, heat)]]
 
-    results = {name: Result(variant=variant(name)) for name in finalists}
+    results = {name: Result(variant=variant(name), weight_gap=gaps[name]) for name in finalists}
     for name in turns(finalists, rounds, workload.name):
         seconds, results[name].loss = workers[name].fit(epochs)
         results[name].milliseconds.append(1e3 * seconds / (epochs * workload.steps))
@@ -71,6 +77,24 @@ def train(workers: dict[str, Worker], workload: Workload, rounds: int, epochs: i
     if workload.batch_size > 1:  # a row at a time, where a run ends depends too much on its shuffle
         require_equal(final, SHUFFLED_TOLERANCE * scale, f"{workload.name}, after training")
     return _by_library(results)
+
+
+def require_same_weights(workers: dict[str, Worker], workload: Workload) -> dict[str, float]:
+    """Take the first steps in order. Returns each contender's gap from the first, in the weight where it is widest."""
+    start, steps = workload.initial_weights(), min(CHECKED_STEPS, workload.steps)
+    reached = {name: worker.weights_after(steps) for name, worker in workers.items()}
+    tolerance = WEIGHT_TOLERANCE_WITH_BATCH_NORM if "batch_norm" in workload.layers else WEIGHT_TOLERANCE
+    first, gaps = next(iter(reached.values())), {}
+    for name, weights in reached.items():
+        own = {
+            key: np.linalg.norm(weights[key] - first[key]) / np.linalg.norm(first[key] - start[key]) for key in start
+        }
+        if wrong := {key: f"{gap:.2g}" for key, gap in own.items() if not gap <= tolerance}:
+            raise SystemExit(
+                f"{workload.name}, after {steps} steps: {name} has other weights, by these shares: {wrong}"
+            )
+        gaps[name] = float(max(own.values()))
+    return gaps
 
 
 def call(workers: dict[str, Worker], batches: Sequence[Batch], rounds: int, title: str) -> dict[str, Result]:

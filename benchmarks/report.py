@@ -43,10 +43,6 @@ def median_and_range(values: Sequence[float]) -> str:
     return f"{figure(median(values))} ({figure(min(values))}-{figure(max(values))})"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
 def _times(results: dict[str, Result]) -> dict[str, str]:
     return {f"{name}, ms": f"{median_and_range(r.milliseconds)} {r.variant}".strip() for name, r in results.items()}
 
@@ -61,10 +57,10 @@ def timings(results: dict[str, Result]) -> dict[str, str]:
     return _times(results) | {f"Speed-up over {name}": f"{ratio:.2f}x" for name, ratio in _speed_ups(results).items()}
 
 
-def standings(results: dict[str, Result], target: float) -> dict[str, str]:
-    """Columns: each contender's median and range, then the fastest peer's median over nnjit's, and its target."""
+def standings(results: dict[str, Result]) -> dict[str, str]:
+    """Columns: each contender's median and range, then the fastest peer's median over nnjit's."""
     ratio = min(_speed_ups(results).values())
-    return _times(results) | {"Over the fastest": f"{ratio:.2f}x", "Target": f"{target:g}x, {verdict(ratio >= target)}"}
+    return _times(results) | {"Over the fastest": f"{ratio:.2f}x"}
 
 
 def gflops(flops: float, result: Result) -> float:
@@ -73,6 +69,10 @@ def gflops(flops: float, result: Result) -> float:
 
 def losses(results: dict[str, Result]) -> dict[str, str]:
     return {f"Loss, {name}": figure(result.loss) for name, result in results.items()}
+
+
+def weight_gap(results: dict[str, Result]) -> str:
+    return f"{max(result.weight_gap for result in results.values()):.0e}"
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:

@@ -16,7 +16,7 @@ import nnjit as nj
 from benchmarks import options, race, report
 from benchmarks.contenders import NNJIT
 
-PEER, TARGET = "MLPClassifier", 5
+PEER = "MLPClassifier"
 ACCURACY_TOLERANCE = 1 / 355  # one test image
 TRAIN, TEST = ((x.reshape(len(x), -1), y) for x, y in nj.datasets.digits())
 
@@ -96,7 +96,7 @@ def compare(name: str, threads: int, rounds: int) -> dict[str, str]:
         | {f"Accuracy, {each}": f"{mean(own):.2%} ± {np.std(own):.2%}" for each, own in accuracies.items()}
         | {
             "Speed-up": f"{speed_up:.2f}x",
-            "Target": f"{TARGET}x, {report.verdict(speed_up >= TARGET and is_as_accurate)}",
+            "As accurate": "yes" if is_as_accurate else "no",
         }
     )
 
@@ -111,8 +111,8 @@ def main() -> None:
     print(
         f"\nThe median time (and range) to make and fit a 64-100-10 net with Adam, and its mean test accuracy (and "
         f"standard deviation),\nover {arguments.rounds} seeds in alternating rounds. Kernels are compiled already. "
-        "With a recipe, each side has its fastest dtype\nand thread count. The target also needs a mean accuracy at "
-        "most one test image below the peer's.\n"
+        "With a recipe, each side has its fastest dtype\nand thread count. As accurate means at most one "
+        "test image below the peer.\n"
     )
 
 

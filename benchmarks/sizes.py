@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 
@@ -13,9 +12,8 @@ from benchmarks.workloads import SEED, WORKLOADS
 
 SIZES = 200
 NET = replace(WORKLOADS["tiny"], batch_size=1, steps=20_000)
-TARGETS = {"predict": 1, "train_step": 3}
+METHODS = "predict", "train_step"
 TOLERANCE = 1e-4  # of the largest output or loss
-MOST_MICROSECONDS_A_CALL = 13
 
 
 def cycle(method: str, settings: Settings, rounds: int) -> tuple[dict[str, str], dict[str, str]]:
@@ -36,7 +34,7 @@ def cycle(method: str, settings: Settings, rounds: int) -> tuple[dict[str, str],
             costs[f"{name}, more memory, MB"] = f"{(worker.peak_bytes() - before) / 1e6:.1f}"
         race.require_same_results(workers, batches, TOLERANCE, method)
         results = race.call(workers, batches, rounds, method)
-    return {"Call": f"`{method}`"} | report.standings(results, TARGETS[method]), costs
+    return {"Call": f"`{method}`"} | report.standings(results), costs
 
 
 def overhead(settings: Settings, rounds: int) -> dict[str, str]:
@@ -56,7 +54,6 @@ def overhead(settings: Settings, rounds: int) -> dict[str, str]:
         "`train_step`, µs": report.median_and_range(called),
         "A step of `fit`, µs": report.median_and_range(native),
         "The call, µs": report.median_and_range(added),
-        "Target": f"at most {MOST_MICROSECONDS_A_CALL}, {report.verdict(median(added) <= MOST_MICROSECONDS_A_CALL)}",
     }
 
 
@@ -69,7 +66,7 @@ def main() -> None:
     print(report.machine(), end="\n\n", flush=True)
 
     settings = Settings("cpu", arguments.threads)
-    times, costs = zip(*(cycle(method, settings, arguments.rounds) for method in TARGETS), strict=True)
+    times, costs = zip(*(cycle(method, settings, arguments.rounds) for method in METHODS), strict=True)
     print(*map(report.table, (times, costs, [overhead(settings, arguments.rounds)])), sep="\n\n")
     print(
         f"\nA call's median time (and range) in {arguments.rounds} rounds, with threads={arguments.threads}, on "

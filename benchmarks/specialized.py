@@ -21,14 +21,13 @@ from benchmarks.inference import Loop, Net, nnjit_model, race
 BY_HAND, GENERIC, SPECIALIZED = "By hand", "Generic", "Specialised"
 MODES = {GENERIC: False, SPECIALIZED: True}
 NETS = [Net(widths, nj.ReLU) for widths in ((4, 32, 16, 4), (8, 64, 64, 4), (16, 128, 32, 8), (5, 33, 17, 3))]
-FORWARD_TARGET, COMPILE_TARGET = 1.3, 2  # the most, over the time by hand; and in seconds
-STREAMS = {  # with the most nanoseconds that a sample may take
-    "GRU-32": (functools.partial(streams.recurrent, nj.GRU, 32), 120),
-    "LSTM-32": (functools.partial(streams.recurrent, nj.LSTM, 32), 120),
-    "GRU-8": (functools.partial(streams.recurrent, nj.GRU, 8), None),
-    "LSTM-64": (functools.partial(streams.recurrent, nj.LSTM, 64), None),
-    "10 causal convolutions of 16": (functools.partial(streams.causal_convolutions, 10, 16), 2000),
-    "6 causal convolutions of 40": (functools.partial(streams.causal_convolutions, 6, 40), None),
+STREAMS = {
+    "GRU-32": functools.partial(streams.recurrent, nj.GRU, 32),
+    "LSTM-32": functools.partial(streams.recurrent, nj.LSTM, 32),
+    "GRU-8": functools.partial(streams.recurrent, nj.GRU, 8),
+    "LSTM-64": functools.partial(streams.recurrent, nj.LSTM, 64),
+    "10 causal convolutions of 16": functools.partial(streams.causal_convolutions, 10, 16),
+    "6 causal convolutions of 40": functools.partial(streams.causal_convolutions, 6, 40),
 }
 CHECKED_SAMPLES = 4096
 
@@ -56,8 +55,7 @@ def forward_rows(rounds: int) -> Iterator[dict[str, str]]:
             np.testing.assert_allclose(loops[name](10), loops[BY_HAND](10), atol=1e-6)  # type: ignore[call-overload]
         results = race(loops, rounds)
         ratio = median(results[SPECIALIZED]) / median(results[BY_HAND])
-        verdict = f"at most {FORWARD_TARGET}x, {report.verdict(ratio <= FORWARD_TARGET)}"
-        yield {"Net": net.name} | nanoseconds(results) | {"Over by hand": f"{ratio:.2f}x", "Target": verdict}
+        yield {"Net": net.name} | nanoseconds(results) | {"Over by hand": f"{ratio:.2f}x"}
 
 
 def stream_rows(rounds: int) -> Iterator[dict[str, str]]:
@@ -67,7 +65,7 @@ def stream_rows(rounds: int) -> Iterator[dict[str, str]]:
     def play(step: Any, count: int) -> None:
         streams.play(step, signal[:count], out)
 
-    for title, (make, target) in STREAMS.items():
+    for title, make in STREAMS.items():
         stream, loops = make(), dict[str, Loop]()
         for name, specialize in MODES.items():
             step = nj.function(stream.new_step(), "cpu", threads=1, specialize=specialize).native(signal[0])
@@ -76,8 +74,7 @@ def stream_rows(rounds: int) -> Iterator[dict[str, str]]:
             np.testing.assert_allclose(out[:CHECKED_SAMPLES], stream.whole(signal[:CHECKED_SAMPLES]), atol=1e-4)
         results = race(loops, rounds)
         generic, ours = (1000 * median(times) for times in results.values())
-        verdict = f"at most {target} ns, {report.verdict(ours <= target)}" if target else ""
-        yield {"Stream": title} | nanoseconds(results) | {"Speed-up": f"{generic / ours:.2f}x", "Target": verdict}
+        yield {"Stream": title} | nanoseconds(results) | {"Speed-up": f"{generic / ours:.2f}x"}
 
 
 def time_a_predictor(widths: tuple[int, ...]) -> None:
@@ -95,8 +92,7 @@ def compile_rows() -> Iterator[dict[str, str]]:
             code = f"from benchmarks.specialized import time_a_predictor; time_a_predictor({net.widths})"
             printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"NNJIT_CACHE_DIR": cache})
             seconds, kernels = map(float, printed.split())
-            verdict = f"at most {COMPILE_TARGET} s, {report.verdict(seconds <= COMPILE_TARGET)}"
-            yield {"Predictor": title, "Seconds": f"{seconds:.2f}", "Compiled": f"{kernels:.0f}", "Target": verdict}
+            yield {"Predictor": title, "Seconds": f"{seconds:.2f}", "Compiled": f"{kernels:.0f}"}
 
 
 def main() -> None:

@@ -5,10 +5,9 @@ import numpy as np
 from benchmarks import contenders, options, race, report
 from benchmarks.algorithms import ALGORITHMS, Batch
 
-TARGETS = {"dqn": 10, "pinn": 6, "vae": 2.5, "gan": 2.5}
 TOLERANCES = {"dqn": 1e-5, "pinn": 1e-4, "vae": 1e-4, "gan": 1e-3}  # of the largest loss; a GAN amplifies rounding
 CHECKED_STEPS, BATCHES = 10, 20
-NJIT_TARGET, STACKED_BATCHES = 40, 200
+STACKED_BATCHES = 200
 
 
 def stacked(batches: list[Batch]) -> Batch:
@@ -26,7 +25,7 @@ def inside_njit(rounds: int) -> dict[str, str]:
         results = race.call(workers, [stacked(algorithm.batches(STACKED_BATCHES))], rounds, title)
     for result in results.values():
         result.milliseconds = [time / STACKED_BATCHES for time in result.milliseconds]
-    return {"Step": title} | report.standings(results, NJIT_TARGET) | {"Losses differ by": f"{gap:.0e}"}
+    return {"Step": title} | report.standings(results) | {"Losses differ by": f"{gap:.0e}"}
 
 
 def main() -> None:
@@ -46,7 +45,7 @@ def main() -> None:
             first_batches = algorithm.batches(CHECKED_STEPS, with_noise=True)
             gap = race.require_same_results(workers, first_batches, TOLERANCES[name], name)
             results = race.call(workers, algorithm.batches(BATCHES), arguments.rounds, name)
-            rows.append({"Step": name} | report.standings(results, TARGETS[name]) | {"Losses differ by": f"{gap:.0e}"})
+            rows.append({"Step": name} | report.standings(results) | {"Losses differ by": f"{gap:.0e}"})
     print(report.table(rows))
     print(
         f"\nA step's median time (and range) in {arguments.rounds} rounds, with threads={arguments.threads}."

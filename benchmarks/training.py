@@ -1,13 +1,22 @@
 """Time a training step on the CPU: nnjit's `fit` beside its peers, in alternating rounds of one epoch."""
 
+import os
+
 from benchmarks import contenders, options, race, report
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
-TARGETS = {"tiny": 4, "mlp": 1.3, "lenet": 3, "cnn": 1.7, "wide": 0.95, "resnet": 1.2}
-SPECIALIZED_TARGETS = TARGETS | {"tiny": 10}
 MATMUL_SIZE = 2048
 MATMUL_TRIES = 3
+ONLY_AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 def matmul_rates(workers: dict[str, Worker]) -> list[tuple[float, str]]:
@@ -24,12 +33,13 @@ def main() -> None:
     options.add_rounds(parser)
     options.add_peers(parser, contenders.ON_CPU)
     parser.add_argument("--specialize", action="store_true", help="give nnjit's models `specialize=True`")
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     arguments = parser.parse_args()
+    os.environ.update(ONLY_AVX2 if arguments.avx2 else {})
     options.require("torch", "jax")
     print(report.machine("jax"), end="\n\n", flush=True)
 
     settings = contenders.Settings("cpu", arguments.threads, specialize=arguments.specialize)
-    targets = SPECIALIZED_TARGETS if arguments.specialize else TARGETS
     entrants = contenders.beside_nnjit(arguments.peers)
     results, rates = {}, []
     with race.start(entrants, settings) as workers, race.start(contenders.MATMULS, settings) as multipliers:
@@ -37,20 +47,23 @@ def main() -> None:
             results[name] = race.train(workers, WORKLOADS[name], arguments.rounds, epochs=1)
             rates += matmul_rates(multipliers)  # All through the run, since too low a rate would flatter nnjit.
     matmul_rate, record_holder = max(rates)
+    best = {name: rate for rate, name in sorted(rates)}
 
     timings, losses = [], []
     for name, result in results.items():
         rate = report.gflops(WORKLOADS[name].flops_per_step(), result[contenders.NNJIT])
         share = {"nnjit, GFLOP/s": f"{report.figure(rate)} ({rate / matmul_rate:.0%})"}
-        timings.append({"Workload": name} | report.standings(result, targets[name]) | share)
-        losses.append({"Workload": name} | report.losses(result))
+        timings.append({"Workload": name} | report.standings(result) | share)
+        losses.append({"Workload": name} | report.losses(result) | {"Weights differ by": report.weight_gap(result)})
     print(report.table(timings), report.table(losses), sep="\n\n")
     print(
         f"\nA step's median time (and range) in {arguments.rounds} rounds, with threads={arguments.threads} and "
         f"specialize={arguments.specialize}."
         "\nEach peer runs in the fastest of its variants for that workload."
         f"\nShares are of {matmul_rate:.0f} GFLOP/s, the best {MATMUL_SIZE}-cubed matmul, by {record_holder}."
-        "\nLosses are means over the last epoch. Weights, data and steps are equal; the shuffles differ.\n"
+        f"\nEach library's best: {', '.join(f'{name} {rate:.0f}' for name, rate in best.items())}."
+        "\nLosses are means over the last epoch. Weights, data and steps are equal; the shuffles differ."
+        f"\nWeights are compared after {race.CHECKED_STEPS} equal steps, as a share of how far they moved.\n"
     )
 
 

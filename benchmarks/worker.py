@@ -46,6 +46,9 @@ class Worker:
         """The seconds that training took, and the loss that it reached."""
         return self._call(_fit, epochs, shuffle)
 
+    def weights_after(self, steps: int) -> dict[str, np.ndarray]:
+        return self._call(_weights_after, steps)
+
     def matmul_seconds(self, size: int, depth: int) -> float:
         """The time of a chain of `depth` square matmuls, once it has run before."""
         return self._call(_matmul_seconds, self.module, size, depth, self.settings)
@@ -99,6 +102,10 @@ def _fit(epochs: int, shuffle: bool) -> tuple[float, float]:
     start = time.perf_counter()
     loss = _loaded["trainer"].fit(epochs, shuffle)
     return time.perf_counter() - start, loss
+
+
+def _weights_after(steps: int) -> dict[str, np.ndarray]:
+    return _loaded["trainer"].weights_after(steps)
 
 
 def _matmul_seconds(module: str, size: int, depth: int, settings: Settings) -> float:

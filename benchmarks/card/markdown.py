@@ -100,11 +100,12 @@ def _training(run: Run) -> str:
     rows = []
     for name, trainings in measured.items():
         times = {title: training.milliseconds for title, training in trainings.items()}
-        ours = {device: times.get(title) for title, contender, device in TRAINERS.values() if contender == NNJIT}
+        ours = {TRAINERS[stage][2]: times.get(TRAINERS[stage][0]) for stage in ("train-gpu", "train-cpu")}
         rows.append(
             {"Workload": name}
             | {f"{title}, ms": _spread(times.get(title)) for title, *_ in TRAINERS.values()}
             | {"Over eager": _speed_up(times, PYTORCH), "Over graphs": _speed_up(times, GRAPHS)}
+            | {"All cores over one": _speed_up(times, TRAINERS["train-core"][0], TRAINERS["train-cpu"][0])}
             | {"Faster device": min(ours, key=lambda device: median(ours[device])) if all(ours.values()) else MISSING}
             | {'"auto" picks': placements.get(name, MISSING)}
         )
@@ -136,5 +137,5 @@ def _spread(milliseconds: list[float] | None) -> str:
     return report.median_and_range(milliseconds) if milliseconds else MISSING
 
 
-def _speed_up(times: dict[str, list[float]], peer: str) -> str:
-    return f"{median(times[peer]) / median(times[NNJIT]):.2f}x" if {peer, NNJIT} <= times.keys() else MISSING
+def _speed_up(times: dict[str, list[float]], peer: str, ours: str = NNJIT) -> str:
+    return f"{median(times[peer]) / median(times[ours]):.2f}x" if {peer, ours} <= times.keys() else MISSING

@@ -1,7 +1,7 @@
 """The stages in order: the tasks of each, and its share of the time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ LANE_BYTES = 2**30  # of the card's memory, for a process with its CUDA context
 TRAINERS = {
     "train-gpu": (NNJIT, NNJIT, "cuda"),
     "train-cpu": (f"{NNJIT} on the CPU", NNJIT, "cpu"),
+    "train-core": (f"{NNJIT} on one core", NNJIT, "cpu"),
     "torch-eager": (PYTORCH, PYTORCH, "cuda"),
     "torch-graphs": (GRAPHS, GRAPHS, "cuda"),
 }
@@ -80,8 +81,9 @@ def _demo(run: Run) -> dict[str, Task]:
 
 def _training(stage: str, run: Run) -> dict[str, Task]:
     _, contender, device = TRAINERS[stage]
+    settings = replace(run.settings(device), threads=1) if stage == "train-core" else run.settings(device)
     return {
-        workload.name: _if_usable(contender, timing.time_training, workload, run.settings(device), run.sizes)
+        workload.name: _if_usable(contender, timing.time_training, workload, settings, run.sizes)
         for workload in run.sizes.workloads
     }
 
@@ -116,16 +118,17 @@ def _sanitizer(tool: str, run: Run) -> dict[str, Task]:
 
 
 STAGES = {
-    "kernels": Stage(_kernels, 14, "checks", is_parallel=True),
-    "compile": Stage(_compile, 10, "nets", is_parallel=True),
+    "kernels": Stage(_kernels, 13, "checks", is_parallel=True),
+    "compile": Stage(_compile, 9, "nets", is_parallel=True),
     "demo": Stage(_demo, 5, ""),
     "train-gpu": Stage(partial(_training, "train-gpu"), 8, "workloads"),
-    "train-cpu": Stage(partial(_training, "train-cpu"), 6, "workloads"),
+    "train-cpu": Stage(partial(_training, "train-cpu"), 4, "workloads"),
+    "train-core": Stage(partial(_training, "train-core"), 5, "workloads"),
     "torch-eager": Stage(partial(_training, "torch-eager"), 8, "workloads"),
     "torch-graphs": Stage(partial(_training, "torch-graphs"), 7, "workloads"),
     "losses": Stage(_losses, 2, "workloads"),
     "auto": Stage(_auto, 3, "workloads"),
-    "matmul": Stage(partial(_matmul, "matmul"), 9, "precisions"),
+    "matmul": Stage(partial(_matmul, "matmul"), 8, "precisions"),
     "cublas": Stage(partial(_matmul, "cublas"), 6, "precisions"),
     # The slowest tool is last, where it can also have the time that the others save.
     **{

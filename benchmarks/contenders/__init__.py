@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from benchmarks.workloads import Workload
 
 NNJIT = "nnjit"
@@ -77,6 +79,9 @@ class Trainer(Protocol):
 
     def first_batch_loss(self) -> float:
         """The loss on the first rows of the data, in inference mode. Changes nothing."""
+
+    def weights_after(self, steps: int) -> dict[str, np.ndarray]:
+        """Train on the first so many batches in order, and return a state dict."""
 
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         """Train, wait for the device, and return the last epoch's mean loss."""

@@ -66,6 +66,11 @@ class Trainer:
         forward, rows = jax_net.Pass(self.state.weights, self.state.statistics, False), self.workload.batch_size
         return float(jax.jit(forward.loss, static_argnums=0)(self.workload, self.x[:rows], self.y[:rows]))
 
+    def weights_after(self, steps: int) -> dict[str, np.ndarray]:
+        batches = np.arange(steps * self.workload.batch_size, dtype=np.int32).reshape(steps, -1)
+        self.state = self.epoch(self.state, self.x, self.y, batches)
+        return jax_net.state_dict(self.workload, self.state.weights | self.state.statistics)
+
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         # On a CPU, NumPy shuffles faster than `jax.random.permutation`, which sorts.
         losses, order = [], self.rng.permutation if shuffle else np.arange

@@ -29,6 +29,16 @@ def initial_weights(workload: workloads.Workload) -> tuple[Arrays, Arrays]:
     return {name: jnp.array(array) for name, array in weights.items()}, statistics
 
 
+def state_dict(workload: workloads.Workload, arrays: Arrays) -> dict[str, np.ndarray]:
+    """In PyTorch's layouts again."""
+    weights = {name: np.array(array) for name, array in arrays.items()}
+    for stage, following in itertools.pairwise(workload.stages()):
+        if stage.layer == "flatten":
+            name, (channels, *sides) = f"{following.path}.weight", stage.input
+            weights[name] = np.moveaxis(weights[name].reshape(*sides, channels, -1), 2, 0).reshape(weights[name].shape)
+    return {name: array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T for name, array in weights.items()}
+
+
 class Pass:
     """One forward pass. In training, it leaves the new running statistics in `statistics`."""
 

@@ -75,6 +75,11 @@ class Trainer:
     def first_batch_loss(self) -> float:
         return float(self.model.evaluate(self.x[: self.batch_size], self.y[: self.batch_size])["loss"])
 
+    def weights_after(self, steps: int) -> dict[str, np.ndarray]:
+        rows = slice(steps * self.batch_size)
+        self.model.fit(self.x[rows], self.y[rows], batch_size=self.batch_size, shuffle=False, verbose=False)
+        return self.model.state_dict()
+
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         history = self.model.fit(
             self.x, self.y, epochs=epochs, batch_size=self.batch_size, shuffle=shuffle, verbose=False

@@ -85,6 +85,7 @@ def initial_model(architecture: Architecture, settings: Settings) -> nj.Model:
         optimizer=nj.optim.Adam(LEARNING_RATE),
         device=settings.device,
         threads=settings.threads,
+        precision=settings.precision,
         seed=SEED,
     )
     model.load_state_dict(initial_weights({name: weight.shape for name, weight in model.weights.items()}))

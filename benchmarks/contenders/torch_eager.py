@@ -31,7 +31,7 @@ def configure(settings: Settings) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
 
 
-def _precision(settings: Settings) -> contextlib.AbstractContextManager[object]:
+def at_precision(settings: Settings) -> contextlib.AbstractContextManager[object]:
     if settings.precision == "bf16":
         return torch.autocast(settings.device, torch.bfloat16, cache_enabled=False)  # Graphs forbid the cache.
     return contextlib.nullcontext()
@@ -80,7 +80,7 @@ class Trainer:
         self.net.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
 
     def loss(self, rows: torch.Tensor) -> torch.Tensor:
-        with _precision(self.settings):
+        with at_precision(self.settings):
             prediction = self.net(self.x.index_select(0, rows))
             return LOSSES[self.workload.loss](prediction, self.y.index_select(0, rows))
 
@@ -97,6 +97,11 @@ class Trainer:
             loss = Trainer.loss(self, torch.arange(self.workload.batch_size, device=self.x.device))
         self.net.train()
         return loss.item()
+
+    def weights_after(self, steps: int) -> dict[str, np.ndarray]:
+        for rows in torch.arange(len(self.x), device=self.x.device).split(self.workload.batch_size)[:steps]:
+            self.step(rows)
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.net.state_dict().items()}
 
     def fit(self, epochs: int, shuffle: bool = True) -> float:
         losses, order = [], torch.randperm if shuffle else torch.arange
@@ -123,7 +128,8 @@ def train_step(workload: workloads.Workload, settings: Settings) -> Callable[[np
     trainer = Trainer(workload, settings)
 
     def step(x: np.ndarray, y: np.ndarray) -> float:
-        loss = LOSSES[workload.loss](trainer.net(torch.from_numpy(x)), torch.from_numpy(y))
+        with at_precision(settings):
+            loss = LOSSES[workload.loss](trainer.net(torch.from_numpy(x)), torch.from_numpy(y))
         loss.backward()
         trainer.optimizer.step()
         trainer.optimizer.zero_grad()

@@ -13,7 +13,7 @@ from torch.nn import functional
 from benchmarks import architectures as sizes
 from benchmarks.architectures import HEADS, LAYERS, WIDTH, Architecture, initial_weights
 from benchmarks.contenders import Settings
-from benchmarks.contenders.torch_eager import configure
+from benchmarks.contenders.torch_eager import at_precision, configure
 from benchmarks.workloads import LEARNING_RATE
 
 
@@ -141,7 +141,13 @@ def minimizing(net: nn.Module, loss_of_batch: Callable[..., Tensor]) -> Callable
 
 def train_step(architecture: Architecture, settings: Settings) -> Callable[..., float]:
     net = initial_net(architecture, settings)
-    return minimizing(net, loss_of(net))
+    loss = loss_of(net)
+
+    def rounded_loss(*batch: Tensor) -> Tensor:
+        with at_precision(settings):
+            return loss(*batch)
+
+    return minimizing(net, loss if settings.precision == "full" else rounded_loss)
 
 
 def through_cache(net: GPT, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
