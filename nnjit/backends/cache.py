@@ -46,6 +46,12 @@ def compiling() -> Iterator[None]:
     statistics["compiled"] += 1
 
 
+def can_store() -> bool:
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+    return os.access(folder(), os.W_OK)
+
+
 def is_stored(key: str) -> bool:
     return os.path.exists(folder() / key)
 

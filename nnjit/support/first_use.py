@@ -28,10 +28,11 @@ def undisturbed() -> Iterator[None]:
 @contextmanager
 def collection_paused() -> Iterator[None]:
     """Keep the block's garbage in the youngest generation, which is quick to collect."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # whoever has paused it will resume it, which may be another thread
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -15,18 +15,22 @@ from nnjit.nn.expansion import expanded
 from nnjit.nn.modes import Mode
 from nnjit.ops.conv import Conv2d
 from nnjit.ops.dense import Linear
+from nnjit.ops.index import Take
 from nnjit.ops.norm import BatchNorm
 from nnjit.runtime.executor import Executor
 from nnjit.runtime.variables import Variable
 from nnjit.training.state import State
+from nnjit.transforms.blocks import viewed
 
 FEWEST_FLOPS = 2**25  # of two samples; a smaller net would not repay the compile of the kernels that fold
 
 
 def is_worth_folding(state: State) -> bool:
-    """Whether it is a large net with batch norms."""
-    nodes = state.placed.nodes
-    return any(isinstance(node.op, BatchNorm) for node in nodes) and sum(map(flops, nodes)) >= FEWEST_FLOPS
+    """Whether it is a large net with batch norms, or with weights that a layer cannot read as they are kept."""
+    graph = state.placed
+    if sum(map(flops, graph.nodes)) < FEWEST_FLOPS:
+        return False
+    return any(isinstance(node.op, BatchNorm) for node in graph.nodes) or bool(_weights_to_copy(graph))
 
 
 class FoldedNet:
@@ -37,7 +41,7 @@ class FoldedNet:
         with detached(), tracing():
             inputs = [placeholder(value.spec) for value in state.network.graph.inputs]
             outputs = expanded(state.network.simplified[0], inputs, Mode())[: state.network.output_count]
-            self._graph, sources = _with_computed_weights_apart(fold_batch_norms(Graph(inputs, outputs)))
+            self._graph, sources = _with_copied_weights(fold_batch_norms(Graph(inputs, outputs)))
         self._sources = Graph([], sources.values())
         self._copies = {ref.path: Variable._new(ref.path, ref.spec, None, None) for ref in sources}
         self._executor = Executor(lambda traced: state.engine, str, 0, state.home)
@@ -59,15 +63,26 @@ class FoldedNet:
             copy.assign(value)
 
 
-def _with_computed_weights_apart(graph: Graph) -> tuple[Graph, dict[Ref, Value]]:
-    """The graph with a new variable for each weight or bias that is computed from others, and what each is to hold."""
-    settled, sources = independent_of_inputs(graph), dict[Ref, Value]()
+def _weights_to_copy(graph: Graph) -> set[Value]:
+    """The layers' weights and biases that are computed from others, or that lie as an embedding's table does."""
+    settled = independent_of_inputs(graph)
+    looked_up = (viewed(node.inputs[0]).node.op for node in graph.nodes if isinstance(node.op, Take))
+    tables = {op for op in looked_up if isinstance(op, Ref)}
+    weights = (value for node in graph.nodes if isinstance(node.op, Conv2d | Linear) for value in node.inputs[1:])
+    return {
+        value
+        for value in settled.intersection(weights)
+        if ((made := viewed(value).node).inputs or (isinstance(made.op, Ref) and made.op in tables))
+        and not any(symbols_in(node.op) for node in Graph([], [value]).nodes)
+    }
+
+
+def _with_copied_weights(graph: Graph) -> tuple[Graph, dict[Ref, Value]]:
+    """The graph with a new variable for each of the `_weights_to_copy`, and what each is to hold."""
+    copied, sources = _weights_to_copy(graph), dict[Ref, Value]()
 
     def read(old: Value, new: Value) -> Value:
-        made = old.node
-        while made.op.is_view:
-            made = made.inputs[0].node
-        if old not in settled or not made.inputs or any(symbols_in(node.op) for node in Graph([], [old]).nodes):
+        if old not in copied:
             return new
         sources[ref := Ref(f"nnjit/folded/{len(sources)}", old.spec)] = old
         return ref()

@@ -86,6 +86,18 @@ def test_another_process_with_other_shapes_and_constants_compiles_nothing():
     assert run_python(PROGRAM + report, rig=False, PYTHONHASHSEED=2).split() == ["0", "True"]
 
 
+def test_a_net_that_is_large_enough_to_prepare_compiles_nothing_more():
+    code = """
+import numpy as np, nnjit as nj
+from nnjit.backends.cache import statistics
+for width in 8, 1100:
+    nj.Model(nj.Linear(width), (64,), device="cpu").predict(np.ones((5, 64)))
+    print(statistics.total())
+"""
+    small, large = run_python(code, rig=False).split()
+    assert small == large
+
+
 FIRST_FIT = """
 import os, numpy as np, nnjit as nj
 from nnjit.backends.cache import statistics

@@ -86,3 +86,17 @@ def test_threads_wait_for_the_first_fold(model):
 def test_a_small_net_is_not_folded():
     model = nj.Model(nj.Sequential(nj.Conv2d(4, 3), nj.BatchNorm()), X.shape[1:], device="cpu")
     assert "batch norm" in ops_in_predict(model)
+
+
+def test_a_weight_that_is_tied_to_an_embedding_is_laid_out_once(monkeypatch):
+    class Tied(nj.Module):
+        def forward(self, tokens):
+            table = self.parameter("table", (70, 9), 0.0)
+            return nj.ops.linear(np.tanh(table[tokens]), table)
+
+    monkeypatch.setattr(folding, "FEWEST_FLOPS", 1)
+    model, tokens = nj.Model(Tied(), (5,), input_dtype="int64", device="cpu"), np.arange(20).reshape(4, 5)
+    assert "relayout" not in [timing.op for timing in model.profile(tokens).timings]
+    for table in floats(70, 9), floats(70, 9, seed=1):
+        model.weights["table"].assign(table)
+        assert_close(model.predict(tokens), np.tanh(table[tokens]) @ table.T)

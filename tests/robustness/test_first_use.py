@@ -13,7 +13,7 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends import cache
-from nnjit.support.first_use import undisturbed
+from nnjit.support.first_use import collection_paused, undisturbed
 from nnjit.support.interruptions import ctrl_c_delayed
 from tests.gpu_rig import run_python
 from tests.nets import blobs, floats, mlp
@@ -224,3 +224,12 @@ def use_from_threads():
 @pytest.mark.parametrize("scenario", [interrupt_each_import, use_from_threads])
 def test_in_a_new_process(scenario):
     run_python(f"from {__name__} import *\n{scenario.__name__}()", rig=False)
+
+
+def test_a_pause_that_finds_the_collector_paused_leaves_it_alone(monkeypatch):
+    """Another thread may resume it between the look and the pause."""
+    monkeypatch.setattr(gc, "isenabled", lambda: False)
+    with collection_paused():
+        pass
+    monkeypatch.undo()
+    assert gc.isenabled()

@@ -19,7 +19,7 @@ from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from nnjit.backends.cache import is_stored
+from nnjit.backends.cache import can_store, is_stored
 from nnjit.backends.cpu.compile import Signature, bind, cache_key, compiled, signature_of
 from nnjit.backends.fingerprint import extent
 from nnjit.support import launcher
@@ -38,7 +38,8 @@ def compile_with_help(launches: Sequence[tuple[Any, ...]]) -> None:
     # The parent starts with the generated kernels, which have no name to go by, and the assistant with the longest.
     order = sorted(names, key=lambda kind: (names[kind] is not None, extent(kind[0])))
     jobs = [(names[kind], kind[1]) for kind in reversed(order) if names[kind]]
-    if len(jobs) >= FEWEST_KERNELS and launcher.ranks() == 1 and Path(sys.executable).name.startswith("python"):
+    has_python = Path(sys.executable or "").name.startswith("python")  # and not a program that embeds it
+    if len(jobs) >= FEWEST_KERNELS and has_python and launcher.ranks() == 1 and can_store():
         with _assistant(jobs):
             for kind in order:
                 bind(*kinds[kind])

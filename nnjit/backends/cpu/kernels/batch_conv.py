@@ -1,6 +1,7 @@
 """Convolutions with few channels and few filters, where vectors along either would be mostly empty.
 
-Here the batch is the innermost axis, so each lane has an image of its own and every weight is a scalar.
+Here the batch is the innermost axis, so each lane has an image of its own and every weight is a scalar. Taps on the
+padding are skipped, so an infinite weight gives no NaN there, as it would in the direct sum.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -14,7 +14,7 @@ from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.dense import as_left_operand, matrix_product
 from nnjit.backends.cpu.kernels.gemm import Product, multiplier
-from nnjit.backends.cpu.kernels.gemm_shards import launch_products
+from nnjit.backends.cpu.kernels.gemm_shards import launch_products, precompile_form
 from nnjit.backends.cpu.kernels.panels import Panels, packed_shape, panel_width, place_of
 from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, Launch, streaming
@@ -56,7 +56,10 @@ def _pairs_at(array: np.ndarray, start: int, count: int) -> Any:
 def pack_column_pairs(
     matrix: np.ndarray, column_step: int, depth: int, width: int, panels: Panels, vectors: int
 ) -> None:
-    """The same where the columns are contiguous. Each square is paired into its place, and then transposed there."""
+    """The same where the columns are contiguous. Each square is paired into its place, and then transposed there.
+
+    The last square may reach past `depth` into the next panel, which is filled later. A whole block has room for it.
+    """
     lanes, terms = lanes_of(matrix), (len(matrix) - 1) % column_step + 1
     for vector in range(vectors):
         for k in range(0, depth, lanes):
@@ -131,6 +134,7 @@ def _declines(op: Op, specs: Sequence[Spec], device: Any, settings: Settings) ->
 def bf16_linear(program: CpuProgram, call: Call) -> None:
     x, weight, *bias = call.inputs
     product = _product(program, call, as_matrix(x), weight.T, *bias)
+    precompile_form(program, _pair_rows, weight.T)
     if program.can_prepare(weight):
         product = product.by_packed(program.in_form(_pair_rows, weight.T, packed_shape(weight.T[::2])))
     launch_products(program, call, [product], multiply_pairs)

@@ -12,7 +12,7 @@ from nnjit.backends.cpu.kernels.gemm import BLOCK_ROW_BYTES, DEPTH, ROW_MULTIPLE
 from nnjit.backends.cpu.kernels.panels import TILE_ROWS, launch_packing, packed_shape, panel_width
 from nnjit.backends.cpu.kernels.reduce import launch_sum
 from nnjit.backends.cpu.precompile import precompile
-from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Launch, chunks, even_parts
+from nnjit.backends.cpu.program import CACHED_BYTES, CpuProgram, Form, Launch, chunks, even_parts
 from nnjit.backends.registry import Call
 from nnjit.backends.strides import flat
 
@@ -34,11 +34,15 @@ def cost(p: Product) -> float:
     return product_cost(len(p.a_rows), len(p.a_depths), p.width, p.c.dtype)
 
 
+def precompile_form(program: CpuProgram, form: Form, weight: np.ndarray) -> None:
+    """A wider layer may have its weight packed by `form`, so that is compiled now."""
+    row = weight[:1]
+    precompile(program, (form, row.dtype), lambda stage: form(stage, row, np.empty(packed_shape(row), row.dtype)))
+
+
 def with_prepared_weight(program: CpuProgram, p: Product, weight: np.ndarray) -> Product:
     """The product, whose `b` is the row-major matrix `weight`, with that packed ahead of time where it can be."""
-    if program.settings.prepared:
-        corner, key = weight[:1], (launch_packing, weight.dtype)
-        precompile(program, key, lambda stage: launch_packing(stage, corner, np.empty(packed_shape(corner), key[1])))
+    precompile_form(program, launch_packing, weight)
     if p.width > panel_width(weight.dtype) and program.can_prepare(weight):
         return p.by_packed(program.in_form(launch_packing, weight, packed_shape(weight)))
     return p

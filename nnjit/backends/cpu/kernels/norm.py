@@ -107,10 +107,11 @@ def vector_moments(program: CpuProgram, call: Call) -> None:
     shards, channels = _pieces(program, x, streaming(x, x)), x.shape[1]
     counts = np.array([rows.stop - rows.start for shard in shards for rows in shard])
     partials, centers = (program.scratch((len(counts), n, channels), x.dtype) for n in (2, 1))
-    unused, zeros = zip(partials, centers, strict=True), program.constant(np.zeros(channels, x.dtype))
+    places, zeros = zip(partials, centers, strict=True), program.constant(np.zeros(channels, x.dtype))
 
     def shard(pieces: list[slice]) -> Iterator[Launch]:
-        for rows, (sums, center) in zip(pieces, unused, strict=False):
+        for rows in pieces:
+            sums, center = next(places)
             yield sum_axis, x[np.newaxis, rows], center, (0, channels), len(x[rows])
             yield sum_moments, x[rows], x[rows], (center[0], zeros), True, sums
 

@@ -95,7 +95,7 @@ def sweeper(multiply_add: Any) -> Callable[..., None]:
     narrower: list[Any] = [
         _tiles(multiply_add, rows, vectors) for vectors, rows in enumerate(VECTOR_UNIT.tile_rows[:-1], 1)
     ]
-    one_wide, two_wide, three_wide = [*narrower, None, None][:3]
+    one_wide, two_wide, three_wide = narrower + [None] * (3 - len(narrower))
 
     @njit
     def sweep(a: Left, b: Panels, c: Sums, coming: Coming) -> None:
