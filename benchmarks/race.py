@@ -21,9 +21,10 @@ from benchmarks.workloads import Workload
 LOSS_TOLERANCE = {"full": 1e-5, "tf32": 1e-3, "bf16": 1e-2}
 SAME_ORDER_TOLERANCE = 0.02  # Training amplifies rounding.
 SHUFFLED_TOLERANCE = 0.1
-# How far each of their weights may then lie apart, as a share of how far it has moved. Adam takes a full step on a
-# gradient that is only rounding: with batch norm, PyTorch's float32 ends 7% from its own float64.
-CHECKED_STEPS, WEIGHT_TOLERANCE, WEIGHT_TOLERANCE_WITH_BATCH_NORM = 3, 0.02, 0.15
+# How far each of their weights may then lie apart, as a share of how far it has moved. Both are sums over
+# the elements, since Adam takes a full step on a gradient that is only rounding. With batch norm there are many such:
+# PyTorch's float32 then ends several per cent from its own float64.
+CHECKED_STEPS, WEIGHT_TOLERANCE, WEIGHT_TOLERANCE_WITH_BATCH_NORM = 3, 0.02, 0.1
 
 CALLING_SECONDS = 0.2  # of a round of calls from Python
 HOPELESS = 1.5  # A variant that takes this many times as long as another of its library leaves the race.
@@ -86,9 +87,7 @@ def require_same_weights(workers: dict[str, Worker], workload: Workload) -> dict
     tolerance = WEIGHT_TOLERANCE_WITH_BATCH_NORM if "batch_norm" in workload.layers else WEIGHT_TOLERANCE
     first, gaps = next(iter(reached.values())), {}
     for name, weights in reached.items():
-        own = {
-            key: np.linalg.norm(weights[key] - first[key]) / np.linalg.norm(first[key] - start[key]) for key in start
-        }
+        own = {key: abs(weights[key] - first[key]).sum() / abs(first[key] - start[key]).sum() for key in start}
         if wrong := {key: f"{gap:.2g}" for key, gap in own.items() if not gap <= tolerance}:
             raise SystemExit(
                 f"{workload.name}, after {steps} steps: {name} has other weights, by these shares: {wrong}"

@@ -1,6 +1,7 @@
 """Time a training step on the CPU: nnjit's `fit` beside its peers, in alternating rounds of one epoch."""
 
 import os
+import tempfile
 
 from benchmarks import contenders, options, race, report
 from benchmarks.worker import Worker
@@ -14,8 +15,10 @@ ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",  # YNNPACK ignores the first
     "OPENBLAS_CORETYPE": "Haswell",
+    # With one cache, `torch.compile` would reuse code that it made for wider vectors, and get wrong results.
+    "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), "torchinductor_avx2"),
 }
 
 

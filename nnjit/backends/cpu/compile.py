@@ -48,7 +48,7 @@ def njit(function: Callable[..., Any] | None = None, *, sums: bool = False, **op
     """
     fastmath = {"contract", "reassoc"} if sums else {"contract"}
     flags = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    decorate = numba.njit(_nrt=False, pipeline_class=HelperCompiler, **{"fastmath": fastmath} | flags | options)
+    decorate = numba.njit(_nrt=False, **{"fastmath": fastmath, "pipeline_class": HelperCompiler} | flags | options)
     return decorate(function) if function else decorate
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from nnjit.backends.cpu.compile import njit
 from nnjit.backends.cpu.host import lanes
 from nnjit.backends.cpu.kernels.elementwise import epilogue, launch_epilogue
+from nnjit.backends.cpu.pipeline import KernelCompiler
 from nnjit.backends.cpu.precompile import precompile_variants
 from nnjit.backends.cpu.program import CpuProgram, streaming
 from nnjit.backends.cpu.row import add_terms, store_row, total
@@ -34,7 +35,7 @@ DEPTH = 256  # terms at a time: their weights stay in cache for the next row, an
 def _strip_multiplier(vectors: int) -> Callable[..., None]:
     parts = REGISTERS // vectors
 
-    @njit
+    @njit(pipeline_class=KernelCompiler)  # unless it is first optimised alone, a call takes 7 ns longer
     def multiply_strip(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, at: tuple) -> None:
         row, k, end, column, width = at
         depth, step = x.shape[1], y.shape[1]

@@ -94,24 +94,20 @@ def multiplier(multiply_add: Any, pack_rows: Any, pack_columns: Any, terms: int 
     sweep = sweeper(multiply_add)
 
     @njit
-    def coming(b: np.ndarray, block: Block, steps: tuple[int, int, int], is_wanted: bool) -> Coming:
-        """The memory of a block that starts at `b`. The steps are those of its depths, its columns and its panels."""
-        depth_step, column_step, panel_step = steps
-        if panel_step:
-            runs, length, step = -(-block.width // depth_step), block.depth * depth_step, panel_step
-        elif column_step == 1:
-            runs, length, step = terms * block.depth, block.width, depth_step // terms
-        else:
-            runs, length, step = block.width, terms * block.depth, column_step
-        return Coming(b, runs * is_wanted, length, step)
+    def coming(b: np.ndarray, block: Block, depth_step: int, column_step: int, is_wanted: bool) -> Coming:
+        """The memory of a block that starts at `b`."""
+        if column_step == 1:
+            return Coming(b, terms * block.depth * is_wanted, block.width, depth_step // terms)
+        return Coming(b, block.width * is_wanted, terms * block.depth, column_step)
 
     @njit
     def multiply(p: Product, scratch: np.ndarray) -> None:
         lanes, size = lanes_of(p.c), (len(p.a_depths), p.width, BLOCK_ROW_BYTES // p.c.itemsize)
-        width, steps = PANEL_VECTORS * lanes, (p.b_depth_step, p.b_column_step, p.b_panel_step)
+        width = PANEL_VECTORS * lanes
         panel_step = p.b_panel_step or width * p.b_column_step
         is_compact = terms == p.b_column_step == 1 and p.b_depth_step <= 2 * width and p.width % lanes == 0
-        is_large = p.repeats * size[0] * size[1] * p.b.itemsize > LARGE_BYTES
+        # The processor sees for itself where a walk through packed panels is going.
+        prefetches = not p.b_panel_step and p.repeats * size[0] * size[1] * p.b.itemsize > LARGE_BYTES
         block, b = _block_at(0, 0, 0, size), p.b
         while block.repeat < p.repeats:
             panels = Panels(b, panel_step, p.b_depth_step)
@@ -130,7 +126,12 @@ def multiplier(multiply_add: Any, pack_rows: Any, pack_columns: Any, terms: int 
 
             block = _block_at(block.repeat, block.column, block.first + DEPTH, size)
             b = p.b[block.repeat * p.strides[1] + block.column // width * panel_step + block.first * p.b_depth_step :]
-            sweep(a, panels, sums, coming(b, block, steps, is_large and block.repeat < p.repeats))
+            sweep(
+                a,
+                panels,
+                sums,
+                coming(b, block, p.b_depth_step, p.b_column_step, prefetches and block.repeat < p.repeats),
+            )
 
     return multiply
 
