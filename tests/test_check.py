@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from nnjit import check
+from nnjit.backends.cpu import host
 from nnjit.backends.cpu.program import CpuProgram
 from nnjit.backends.devices import open_device
 from nnjit.backends.registry import CHAINS
@@ -64,7 +65,8 @@ def test_every_kernel_passes_without_hypothesis(rig):
     report = run_python(WITHOUT_HYPOTHESIS)
     assert report.count("ok in float32") >= 3 * len(ROWS)
     assert "ok in tf32, bf16" in report
-    assert "skipped" not in report
+    skipped = [line for line in report.splitlines() if "skipped" in line]
+    assert skipped == ([] if host.HAS_BF16 else [line for line in skipped if ": bf16_linear" in line])
 
 
 @pytest.mark.full

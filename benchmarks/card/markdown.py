@@ -97,15 +97,15 @@ def _training(run: Run) -> str:
     placements = run.results.get("auto", StageResult()).values
     if not (placements or any(measured.values())):
         return ""
-    rows = []
+    rows, one_core = [], TRAINERS["train-core"][0]
     for name, trainings in measured.items():
         times = {title: training.milliseconds for title, training in trainings.items()}
         ours = {TRAINERS[stage][2]: times.get(TRAINERS[stage][0]) for stage in ("train-gpu", "train-cpu")}
         rows.append(
             {"Workload": name}
-            | {f"{title}, ms": _spread(times.get(title)) for title, *_ in TRAINERS.values()}
+            | {f"{title}, ms": _spread(times.get(title)) for title, *_ in TRAINERS.values() if title != one_core}
             | {"Over eager": _speed_up(times, PYTORCH), "Over graphs": _speed_up(times, GRAPHS)}
-            | {"All cores over one": _speed_up(times, TRAINERS["train-core"][0], TRAINERS["train-cpu"][0])}
+            | {"All cores over one": _speed_up(times, one_core, TRAINERS["train-cpu"][0])}
             | {"Faster device": min(ours, key=lambda device: median(ours[device])) if all(ours.values()) else MISSING}
             | {'"auto" picks': placements.get(name, MISSING)}
         )

@@ -136,4 +136,4 @@ def test_the_worst_report_is_short_enough_to_paste_and_names_no_folder():
     assert len(report) < 10_500  # what some remote shells return, less the lines of progress
     assert "cannot open 'a.py' ¦ 'b' and so on" in report
     assert "ada" not in report
-    assert "- and 873 more" in report
+    assert "- and 932 more" in report

@@ -148,3 +148,10 @@ def test_winograd_keeps_a_nan_or_a_huge_value_to_the_windows_that_cover_it():
     x[0, 3, 4, 5], x[0, 1, 11, 10] = np.nan, 1e30
     found, expected = (nj.vjp(nj.ops.conv2d, x, weight, device=device)[0] for device in ("cpu", "reference"))
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [15, 16])
+def test_an_infinite_weight_gives_nan_on_the_padding_at_any_batch(batch):
+    x, weight = np.ones((batch, 4, 4, 4), np.float32), np.ones((4, 4, 3, 3), np.float32)
+    weight[0, 0, 0, 0] = np.inf
+    check_op(Case(Conv2d(Window.over((4, 4), 3, 1, 1, 1), 1), [x, weight]), "cpu", gradient=False)

@@ -53,6 +53,12 @@ def test_every_primitive_has_a_form():
     assert FORMS.keys() == PRIMITIVES.keys()
 
 
+def mean_and_variance(x):
+    """The offset alone is only what rounding left out of the center, and so differs between any two runtimes."""
+    center, offset, variance = norm.Moments()(x)
+    return center + offset, variance
+
+
 @both_floats
 @pytest.mark.parametrize(
     "op_type", [op for op in ROWS if op in RULES or has_decomposition(op)], ids=lambda op_type: op_type.__name__
@@ -69,6 +75,8 @@ def test_a_rule_matches_the_reference(op_type, dtype, data):
         arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order
     if isinstance(op, random.Draw):
         op = op.for_part(None)  # only a rank's training step draws for part of an array
+    if isinstance(op, norm.Moments):
+        op, arrays = mean_and_variance, [(arrays[0] % 64).round()]
     # Only an index that the graph computes has a result when it is out of range.
     graph = traced((lambda table, indices: op(table, indices + 1)) if op_type is index.Take else op, *arrays)
     assert_all_close(Exported.of_graph(graph).in_any_runtime(*arrays), interpret(graph, arrays, {}))

@@ -32,13 +32,18 @@ def _convolution(make: Maker) -> tuple[Any, ...]:
     """The settings, input, weight and output of a convolution."""
     window, groups, batch = drawn_window(make), make.choice(1, 1, 2, 3), make.size(5)
     channels, filters = make.size(36 // groups), groups * make.size(80 // groups)
-    match make.choice("any", "any", "any", "any", "depthwise", "3x3"):  # the last two have kernels of their own
+    match make.choice(
+        "any", "any", "any", "any", "depthwise", "3x3", "batch"
+    ):  # the last three have kernels of their own
         case "depthwise":
             groups = filters = make.size(7, least=2)  # as many as the tiled CUDA kernel takes
             channels = 1
         case "3x3" if not make.few:
             window = Window.over((make.size(14, least=10), make.size(14, least=10)), 3, 1, make.size(2, least=0), 1)
             groups, batch, channels, filters = 1, 3, make.size(36, least=12), make.size(40, least=12)
+        case "batch" if not make.few:
+            window = Window.over((make.size(6, least=3), make.size(6, least=3)), 3, 1, make.size(2, least=0), 1)
+            groups, batch, channels, filters = 1, make.size(20, least=16), make.size(4), make.size(7)
     x, weight = (make.floats(batch, groups * channels, *window.image), make.floats(filters, channels, *window.size))
     return (window, groups), x, weight, make.floats(batch, filters, *window.output)
 

@@ -1,7 +1,6 @@
 """Convolutions with few channels and few filters, where vectors along either would be mostly empty.
 
-Here the batch is the innermost axis, so each lane has an image of its own and every weight is a scalar. Taps on the
-padding are skipped, so an infinite weight gives no NaN there, as it would in the direct sum.
+Here the batch is the innermost axis, so each lane has an image of its own and every weight is a scalar.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -138,10 +137,12 @@ def convolve_lines(
                 done += n
 
 
-def _convolve(program: CpuProgram, call: Call, axes: Sequence[Axis], plane_step: int, row_step: int) -> None:
+def _convolve(
+    program: CpuProgram, call: Call, source: np.ndarray, axes: Sequence[Axis], plane_step: int, row_step: int
+) -> None:
     """The steps are the weight's, between the planes of the source and between those of the target."""
     precompile_variants(program, call)
-    source, weight, *bias, target = call.stored
+    _, weight, *bias, target = call.stored
     (planes, height, width, batch), rows = target.shape, np.arange(len(target))
     arrays = source.reshape(-1), weight.reshape(-1), bias[0] if bias else weight.reshape(-1)[:0], target.reshape(-1)
     operands, line = Operands(*arrays, rows * row_step, rows * target[0].size), source.shape[2] * batch
@@ -166,13 +167,15 @@ _planes_by_filters = fixed(BATCH_LAST, FILTERS_LAST, output=BATCH_LAST)
 @kernel(Conv2d, "cpu", layouts=_planes_by_filters, declines=_declines, fuses=any_formula, tuned=True)
 def batch_conv(program: CpuProgram, call: Call) -> None:
     w, filters = call.op.window, len(call.inputs[1])
-    _convolve(program, call, list(map(Axis, w.image, w.size, [-cells for cells in w.before], w.dilation)), filters, 1)
+    x = padded_images(program, w, call.stored[0])  # to skip the padding would hide that a weight is not finite
+    _convolve(program, call, x, list(map(Axis, w.padded, w.size, (0, 0), w.dilation)), filters, 1)
 
 
 @kernel(Conv2dInputGradient, "cpu", layouts=_planes_by_filters, declines=_declines, fuses=any_formula, tuned=True)
 def batch_conv_input_gradient(program: CpuProgram, call: Call) -> None:
     w, filters = call.op.window, len(call.inputs[1])
-    _convolve(program, call, list(map(Axis, w.output, w.size, w.before, [-gap for gap in w.dilation])), 1, filters)
+    axes = map(Axis, w.output, w.size, w.before, [-gap for gap in w.dilation])
+    _convolve(program, call, call.stored[0], list(axes), 1, filters)
 
 
 @njit
