@@ -14,14 +14,15 @@ from nnjit.graph import Commit, Op
 from nnjit.io.onnx.primitives import FORMS
 from nnjit.io.onnx.rules import REFUSALS, RULES, SOURCES
 from nnjit.nn.modes import ModeDependent
-from nnjit.ops import conv, elementwise, index, norm, pool, random, reduce, scatter
+from nnjit.ops import conv, elementwise, index, norm, pool, random, recurrent, reduce, scatter
 from nnjit.scalar import Formula
 from nnjit.scalar.expression import COMPOSITES, apply, call
 from nnjit.scalar.primitives import PRIMITIVES
 from nnjit.testing import cases
+from nnjit.testing.maker import Maker
 from nnjit.testing.table import ROWS
 from nnjit.transforms.decompose import has_decomposition
-from tests.checks import assert_close
+from tests.checks import assert_close, assert_matches_reference
 from tests.compiler.graphs import programs
 from tests.control.programs import PYTHON, Program, matrices
 from tests.control.test_random_programs import TOLERANCE
@@ -53,15 +54,11 @@ def test_every_primitive_has_a_form():
     assert FORMS.keys() == PRIMITIVES.keys()
 
 
-def mean_and_variance(x):
-    """The offset alone is only what rounding left out of the center, and so differs between any two runtimes."""
-    center, offset, variance = norm.Moments()(x)
-    return center + offset, variance
-
-
 @both_floats
 @pytest.mark.parametrize(
-    "op_type", [op for op in ROWS if op in RULES or has_decomposition(op)], ids=lambda op_type: op_type.__name__
+    "op_type",
+    [op for op in ROWS if (op in RULES or has_decomposition(op)) and op is not norm.Moments],  # its test is the next
+    ids=lambda op_type: op_type.__name__,
 )
 @given(data=st.data())
 def test_a_rule_matches_the_reference(op_type, dtype, data):
@@ -75,11 +72,29 @@ def test_a_rule_matches_the_reference(op_type, dtype, data):
         arrays = [(arrays[0] % 64).round()]  # so these are terms whose sum is exact in any order
     if isinstance(op, random.Draw):
         op = op.for_part(None)  # only a rank's training step draws for part of an array
-    if isinstance(op, norm.Moments):
-        op, arrays = mean_and_variance, [(arrays[0] % 64).round()]
     # Only an index that the graph computes has a result when it is out of range.
     graph = traced((lambda table, indices: op(table, indices + 1)) if op_type is index.Take else op, *arrays)
     assert_all_close(Exported.of_graph(graph).in_any_runtime(*arrays), interpret(graph, arrays, {}))
+
+
+@both_floats
+@given(data=st.data())
+def test_moments_match_the_reference(dtype, data):
+    def mean_and_variance(x):
+        """The offset alone is only what rounding left out of the center, and so differs between any two runtimes."""
+        center, offset, variance = norm.Moments()(x)
+        return center + offset, variance
+
+    x = (data.draw(cases(ROWS[norm.Moments], dtype)).arrays[0] % 64).round()
+    graph = traced(mean_and_variance, x)
+    assert_all_close(Exported.of_graph(graph).in_any_runtime(x), interpret(graph, [x], {}))
+
+
+@pytest.mark.parametrize("op_type", [recurrent.Recurrent, recurrent.RecurrentGradient])
+def test_a_lone_cell_whose_result_cancels_keeps_the_digits_of_its_terms(op_type):
+    for seed in range(100):  # about one in a hundred cancels to a hundredth of its terms
+        case = ROWS[op_type](Maker(lambda least, most, seed=seed: seed if most > 1000 else least, np.float32))
+        assert_matches_reference(Exported.of_graph(traced(case.op, *case.arrays))(*case.arrays), case)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
