@@ -14,7 +14,7 @@ OLDEST_TESTS ?= $(addprefix tests/, gpu_rig cpu cuda/test_kernels.py cuda/test_k
 	scalar/test_kernels.py training/test_devices.py training/test_fit.py test_check.py test_importing.py)
 
 .PHONY: demo test test-all test-random test-oldest test-integrations test-packaging test-peers test-card test-arm test-windows
-.PHONY: lint docs notebooks refresh-notebooks accuracy bench bench-neighbours launches card test-gpu
+.PHONY: lint docs notebooks refresh-notebooks accuracy bench bench-neighbours launches evidence card test-gpu
 
 demo: $(VENV)/.plot
 	$(RUN) nnjit demo
@@ -99,6 +99,9 @@ bench-neighbours: $(VENV)/.peers
 
 launches: $(VENV)/.test
 	@$(RUN) tests.cuda.launches
+
+evidence: $(VENV)/.test
+	@$(RUN) tests.cuda.evidence
 
 # These two need a real card. They use the current interpreter as it is, and install nothing.
 card:

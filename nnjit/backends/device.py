@@ -32,6 +32,7 @@ class Settings:
     precision: str = "full"
     specialize: bool = False
     prepared: PreparedWeights | None = None  # for inference on weights that seldom change
+    one_block: bool = False  # whether a GPU's kernels must be able to run within one block of another kernel
 
 
 class Work(NamedTuple):
@@ -122,6 +123,7 @@ class Program(ABC):
         self.nbytes = 0  # of its constants and tables
         self.read_only_bytes = 0  # of the weights that its plan reads whole and never changes
         self.steady_weights: Collection[Array] = ()  # the memory of each that may be prepared once
+        self.runs_unattended = False  # whether its plan takes and gives nothing, and so is run many times over
         self.scratch_pool = Scratch()
 
     def constant(self, values: np.ndarray) -> Array:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from nnjit.graph import Layout, Op, Spec
+from nnjit.ops.conv import Convolution
 from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.reduce import Broadcast, Reduce
 from nnjit.ops.softmax import Softmax
 from nnjit.ops.sorting import TopK
 from nnjit.ops.sparse_update import UpdateRows
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 
 Layouts: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 LayoutRule: TypeAlias = Callable[[Any, Sequence[Spec], Sequence[Layout]], Layouts]
@@ -46,6 +48,12 @@ def fixed(*inputs: Layout | None, output: Layout | None = ROW_MAJOR) -> LayoutRu
 row_major = fixed()
 images_by_filters = fixed(CHANNELS_LAST, FILTERS_LAST, output=CHANNELS_LAST)  # a convolution, and its input gradient
 images_by_images = fixed(CHANNELS_LAST, CHANNELS_LAST, output=FILTERS_LAST)  # its weight gradient
+
+
+def weight_and_bias(op: WeightAndBiasGradients, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:
+    rule = images_by_images if isinstance(op.product, Convolution) else fixed(output=OUTPUTS_LAST)
+    inputs, outputs = rule(op.product, specs, given)
+    return inputs, [*outputs, natural(1)]
 
 
 def pooling(op: Op, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:

@@ -63,6 +63,10 @@ class Kernel:
     tuned: bool
     reuses: Callable[[Any], Container[int]] | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.lower.__module__.startswith("nnjit.")
+
 
 class Unprofitable(str):
     """A kernel's reason for declining what it could run, but at these sizes more slowly than the next one."""

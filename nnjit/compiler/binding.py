@@ -28,7 +28,7 @@ class Binding:
         workspace: Workspace,
     ) -> None:
         self.graph, self.steps, self.memory = graph, steps, memory
-        self._arenas = {name: workspace.arena(name, size) for name, size in memory.arena_sizes.items()}
+        self.arenas = {name: workspace.arena(name, size) for name, size in memory.arena_sizes.items()}
         self.storage = self._allocate(variables)
         self.working = [n for n in graph.nodes if steps[n].choice.kernel or n.op.on_host or moves_data(n)]
 
@@ -46,7 +46,7 @@ class Binding:
 
     def _allocate(self, variables: Mapping[Ref, Storage]) -> dict[Value, Storage]:
         storage = {
-            value: Storage(open_device(value.node.device), self._arenas[value.node.device], offset)
+            value: Storage(open_device(value.node.device), self.arenas[value.node.device], offset)
             for value, offset in self.memory.offsets.items()
         }
         for node in self.graph.nodes:

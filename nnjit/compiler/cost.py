@@ -6,6 +6,7 @@ from nnjit.backends.device import Work
 from nnjit.backends.registry import unfused
 from nnjit.graph import Node, Value
 from nnjit.ops import attention, conv, dense, index, matrix_product, ragged, recurrent, scatter, slices, sparse
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 
 
 def work_of(node: Node) -> Work:
@@ -16,6 +17,8 @@ def work_of(node: Node) -> Work:
 def flops(node: Node) -> int:
     """The multiplications and additions in an op's matrix products or convolution, and 0 if it has none."""
     op, values = unfused(node)[0], [*node.inputs[:2], *node.outputs]
+    if isinstance(op, WeightAndBiasGradients):
+        op, values = op.product, values[:3]
     match op:
         case dense.Linear() | conv.Conv2d():
             _, weight, output = values

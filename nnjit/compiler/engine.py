@@ -26,7 +26,7 @@ from nnjit.compiler.passes.in_place import lower_commits, with_copies
 from nnjit.compiler.passes.layout import Lowering, lay_out, preferred_location
 from nnjit.compiler.passes.merge import merge_elementwise
 from nnjit.compiler.passes.place import Location, Placer, insert_transfers
-from nnjit.compiler.passes.simplify import join_moments, join_slice_gradients, sum_before_unpooling
+from nnjit.compiler.passes.simplify import join_bias_gradients, join_moments, join_slice_gradients, sum_before_unpooling
 from nnjit.compiler.plan import Plan, without_idle_assignments
 from nnjit.compiler.store import STORE, Store
 from nnjit.compiler.workspace import Workspace
@@ -95,7 +95,8 @@ class NativeEngine(Engine):
         if any(isinstance(node.op, Ref) and locations[node.op].device == "reference" for node in graph.nodes):
             raise DeviceError("A model on 'reference' runs only there; give the function device='reference' or 'auto'.")
         graph = eliminate_common_subexpressions(graph) if self._merges else graph
-        graph = join_moments(sum_before_unpooling(self.place(join_slice_gradients(graph))))
+        graph = join_bias_gradients(self.place(join_slice_gradients(graph)), self.settings)
+        graph = join_moments(sum_before_unpooling(graph))
         graph = hoist_invariants(fold_constants(graph))
         graph = fuse_epilogues(
             merge_elementwise(graph, everywhere=self._merges or self.settings.specialize), self.settings

@@ -96,7 +96,16 @@ class Plan(Executable, Binding):
         self._read_only_bytes = sum(ref.spec.nbytes for ref in {op for op in read if isinstance(op, Ref)} - changed)
         steady = {node.op for node in graph.nodes if isinstance(node.op, Ref)} - changed if settings.prepared else ()
         self._steady_weights = [variables[ref].memory[variables[ref].offset :] for ref in steady]
-        segments = self._segments_of(self.working, settings.specialize)
+        self._runs_unattended = not (graph.inputs or graph.outputs)
+        if (
+            self._runs_unattended
+            and settings.specialize
+            and uses_gpu(self)
+            and not resident().objection(self, settings)
+        ):
+            segments = [self._finished(resident().resident_program(self, settings))]
+        else:
+            segments = self._segments_of(self.working, settings.specialize)
         is_one_program = len(segments) == len(self.programs) == 1
         self.repeat = self.programs[0].run if is_one_program else partial(_repeat, segments, bool(changed))
         self.changes = Changes.of(changed)
@@ -114,7 +123,7 @@ class Plan(Executable, Binding):
 
     def poison(self) -> None:
         """Fill the arenas with bytes that read as NaN, so that a test sees memory that a kernel did not write."""
-        for name, arena in self._arenas.items():
+        for name, arena in self.arenas.items():
             open_device(name).write(arena, np.full(arena.shape, 0xFF, np.uint8))
 
     def pieces(self) -> dict[Node, Callable[[], None]]:
@@ -149,7 +158,7 @@ class Plan(Executable, Binding):
     def _program(self, device: str) -> Program:
         program = open_device(device).program(self._settings)
         program.scratch_pool, program.read_only_bytes = self._workspace.scratch[device], self._read_only_bytes
-        program.steady_weights = self._steady_weights
+        program.steady_weights, program.runs_unattended = self._steady_weights, self._runs_unattended
         return program
 
     def _record(self, nodes: Iterable[Node], program: Any, specialize: bool) -> Program:
@@ -218,6 +227,15 @@ def specialized(nodes: Sequence[Node], binding: Binding, program: Any) -> Iterat
     with undisturbed():
         from nnjit.compiler import specialize  # it loads Numba
     return specialize.specialized(nodes, binding, program)
+
+
+def uses_gpu(binding: Binding) -> bool:
+    return any(node.device != "cpu" for node in binding.working)
+
+
+def resident() -> ModuleType:
+    with undisturbed():
+        return importlib.import_module("nnjit.compiler.resident")  # it loads numba-cuda
 
 
 def calls_of(device: Device) -> ModuleType:

@@ -110,7 +110,7 @@ def _cost(node: Node, binding: Binding) -> float:
     if isinstance(node.op, Jump):
         return 0
     kernel = binding.steps[node].choice.kernel
-    if not (kernel and kernel.lower.__module__.startswith("nnjit.") and node.device == "cpu"):
+    if not (kernel and kernel.is_built_in and node.device == "cpu"):
         return math.inf
     call = binding.call(node)
     if type(call.op) not in FORMS or not all(array.size for array in (*call.inputs, *call.outputs)):

@@ -85,17 +85,26 @@ class Broadcast(Op, saved_as="op.broadcast"):
 
 @dataclass(frozen=True)
 class SquaredNorm(Op):
-    """The sum of the squares of all elements of all inputs. It is finite only if each of them is."""
+    """The sum of the squares of all elements of all inputs. It is finite only if each of them is.
+
+    The last `checked` inputs are only checked for that: they add 0, or NaN.
+    """
+
+    checked: int = 0
+
+    def scales(self, input_count: int) -> list[int]:
+        """What each input is multiplied by before it is squared."""
+        return [1] * (input_count - self.checked) + [0] * self.checked
 
     def infer(self, *arrays: Spec) -> Spec:
         require_floats(*arrays)
         return arrays[0].with_shape(())
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return np.sum([np.square(array).sum() for array in arrays])
+        return np.sum([np.square(scale * x).sum() for scale, x in zip(self.scales(len(arrays)), arrays, strict=True)])
 
     def gradient(self, node: Node, cotangent: Value) -> list[Value]:
-        return [2 * cotangent * x for x in node.inputs]
+        return [2 * scale * cotangent * x for scale, x in zip(self.scales(len(node.inputs)), node.inputs, strict=True)]
 
 
 def broadcast_to(x: Value, shape: tuple[int, ...]) -> Value:

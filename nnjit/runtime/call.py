@@ -7,7 +7,7 @@ stays clear until the host has seen that, so any number of steps can run unwatch
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -177,15 +177,15 @@ def device_of(variable: Mutable) -> str | None:
 
 def squared_norm(gradients: dict[Mutable, Value], buffers: Sequence[Mutable]) -> Value:
     """The squared L2 norm of all the gradients together, or NaN if a buffer holds a value that is not finite."""
-    terms, norms = defaultdict(list), []
+    terms, checked, norms = defaultdict(list), Counter[Any](), []
     for variable, gradient in gradients.items():
         terms[device_of(variable), gradient.dtype].append(gradient)
     for buffer in buffers:
-        with scope(device=(device := device_of(buffer))):
-            terms[device, buffer.dtype].append(elementwise(lambda x: x - x, buffer.current(), name="check"))
-    for (device, _), arrays in terms.items():
+        terms[device_of(buffer), buffer.dtype].append(buffer.current())
+        checked[device_of(buffer), buffer.dtype] += 1
+    for (device, dtype), arrays in terms.items():
         with scope(device=device):
-            norms.append(SquaredNorm()(*arrays))
+            norms.append(SquaredNorm(checked[device, dtype])(*arrays))
     return sum(norms[1:], norms[0])
 
 

@@ -143,14 +143,15 @@ class Executor(Exclusive):
             self._prepare(cache, key, trace)
         self._idle.append(cache)
 
-    def repeat(self, plan: Runnable, times: int, can_diverge: bool) -> str | None:
-        """Run a plan with no inputs repeatedly.
+    def repeat(self, plan: Runnable, times: int, can_diverge: bool, meanwhile: Callable[[], None]) -> str | None:
+        """Run a plan with no inputs repeatedly, and call `meanwhile` before waiting for a GPU to end that.
 
         If it diverges, later runs change nothing, and this returns the message.
         """
         with self._changing, fork_delayed():
             self._begin(can_diverge)
             plan.repeat(times)
+            meanwhile()
             return self._divergence() if can_diverge and self._has_diverged() else None
 
     def _begin(self, can_diverge: bool) -> None:

@@ -33,6 +33,7 @@ from nnjit.runtime.executor import COUNTER
 from nnjit.runtime.variables import Variable
 from nnjit.training.tasks import Task
 from nnjit.training.trainer import Trainer
+from nnjit.training.windows import GpuWindow, HostWindow
 
 CHUNK_SECONDS, MOST_STEPS = 0.1, 4096
 SMALL_BYTES = 8 * 2**20  # the largest column that is cheaper to copy than to plan for, and the most for a chunk's rows
@@ -64,7 +65,7 @@ class Holding(NamedTuple):
     copied: whole, into a small buffer that stays with the plans.
     indirect: on a GPU, whole, behind a pointer, so that any other data of its form shares the plans. It is
         copied there unless it lies there, and is let go afterwards.
-    streamed: a chunk's rows at a time.
+    streamed: a chunk's rows at a time. A GPU gets those of the next chunk while it runs this one.
     """
 
     way: Literal["borrowed", "copied", "indirect", "streamed"]
@@ -167,16 +168,25 @@ class Feed:
 
         `task_for(batch size)` may change between chunks. Each runs within `agreeing(steps)`, which may give fewer.
         """
-        done = 0
+
+        def steps_from(row: int, batch: int, pace: int) -> int:
+            until_period = period - row // batch_size % period if period else MOST_STEPS
+            return min(pace, until_period, (len(order) - row) // batch)
+
+        def batches(row: int, steps: int, batch: int) -> np.ndarray:
+            return order[row : row + steps * batch].reshape(steps, batch)
+
+        done, ready = 0, dict[StepLoop, int]()  # the loop that already holds the next steps' rows, and of how many
         while done < len(order):
             batch = min(batch_size, len(order) - done)
             key = task_for(batch), batch
             loop = self._loops.take(key, partial(StepLoop, self, *key))
-            until_period = period - done // batch_size % period if period else MOST_STEPS
-            with agreeing(min(loop.pace, until_period, (len(order) - done) // batch)) as steps:
-                chunk = loop.run(self.columns, order[done : done + steps * batch].reshape(steps, batch))
+            with agreeing(steps_from(done, batch, ready.get(loop) or loop.pace)) as steps:
+                end = done + steps * batch
+                ahead = steps_from(end, batch, loop.pace) if loop.reads_ahead else 0
+                chunk = loop.run(self.columns, batches(done, steps, batch), loop in ready, batches(end, ahead, batch))
             self._loops.put_back(key, loop)
-            done += steps * batch
+            done, ready = end, {loop: ahead} if ahead else {}
             yield chunk
 
 
@@ -199,9 +209,10 @@ class StepLoop:
         self.capacity = steps = max(1, min(MOST_STEPS, SMALL_BYTES // (batch * row_bytes)))
         self.step, self.taken = feed.variable(COUNTER), task.rows_taken(feed.holdings, batch)
         self.tables = {rows: feed.variable(Spec((steps, len(rows)), np.int64)) for rows in dict.fromkeys(self.taken)}
-        self.windows = {
-            n: feed.variable(row.with_shape((steps * len(self.taken[n]), *row.shape))) for n, row in streamed.items()
-        }
+        self.reads_ahead = bool(streamed) and feed.device != "cpu"
+        specs = {n: row.with_shape((steps * len(self.taken[n]), *row.shape)) for n, row in streamed.items()}
+        window = partial(GpuWindow, device=feed.device) if self.reads_ahead else HostWindow
+        self.windows: dict[int, Any] = {n: window(spec) for n, spec in specs.items()}
         self.logs: dict[Any, Variable] = {}
         traced = self.executor.trace(partial(self._one_step, feed, task), [], task.owner, task.shard)
         self.plan, self._can_diverge = self.executor.plan(traced), traced.can_diverge
@@ -221,20 +232,35 @@ class StepLoop:
         rows = self.taken[position]
         if position in self.windows:
             in_order = constant(np.arange(self.capacity * len(rows)).reshape(self.capacity, len(rows)))
-            return TakeBatch()(self.windows[position], in_order, self.step)
+            return TakeBatch()(self.windows[position].value(), in_order, self.step)
         return feed.holdings.flat[position].form.adapt(
             TakeBatch()(feed.resident[position](), self.tables[rows], self.step)
         )
 
-    def run(self, columns: list[Column], batches: np.ndarray) -> Chunk:
+    def run(self, columns: list[Column], batches: np.ndarray, were_read: bool, following: np.ndarray) -> Chunk:
+        """Run a step for each of the `batches` of row numbers, and meanwhile read the `following` ones ahead.
+
+        `were_read` says that the last run read these ahead.
+        """
+
+        def rows_of(position: int, batches: np.ndarray) -> np.ndarray:
+            taken = self.taken[position]
+            return columns[position].take(batches[:, taken.start : taken.stop].reshape(-1))
+
+        def read_ahead() -> None:
+            for position, window in self.windows.items() if len(following) else ():
+                window.fill_ahead(rows_of(position, following))
+
         started, (steps, batch) = time.perf_counter(), batches.shape
         STORE.write(self.step._ref, 0)
-        numbers = {rows: batches[:, rows.start : rows.stop] for rows in self.tables}
         for rows, table in self.tables.items():
-            STORE.write(table._ref, numbers[rows], 0)
+            STORE.write(table._ref, batches[:, rows.start : rows.stop], 0)
         for position, window in self.windows.items():
-            STORE.write(window._ref, columns[position].take(numbers[self.taken[position]].reshape(-1)), 0)
-        divergence = self.executor.repeat(self.plan, steps, self._can_diverge)
+            if were_read:
+                window.advance()
+            else:
+                window.fill(rows_of(position, batches))
+        divergence = self.executor.repeat(self.plan, steps, self._can_diverge, read_ahead)
         logs = {key: STORE.read(log._ref, steps) for key, log in self.logs.items()}
         self.pace = max(1, min(self.capacity, int(steps * CHUNK_SECONDS / max(time.perf_counter() - started, 1e-6))))
         statistics = {key: log.reshape(-1, *log.shape[2:]) for key, log in logs.items()}

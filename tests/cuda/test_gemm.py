@@ -26,6 +26,7 @@ from nnjit.testing.comparison import run
 from nnjit.testing.table import ROWS
 from tests import gpu_rig
 from tests.checks import assert_close
+from tests.cuda.cases import PACKED, conv_passes, floats, linear_passes, tiled, with_bias
 from tests.cuda.gates import as_rounded, compile_gate, run_both_ways
 
 pytest.importorskip("numba_cuda")
@@ -33,40 +34,13 @@ from nnjit.backends.cuda.kernels.gemm import launch, matrices, ops, tiling
 from nnjit.backends.cuda.kernels.gemm.kernel import most_crews, shared_bytes
 from nnjit.backends.cuda.kernels.gemm.splits import nodes_in_tree
 
-PACKED = "packed"  # in place of a side
 every_side = pytest.mark.parametrize("side", tiling.SIDES)
 every_precision = pytest.mark.parametrize("precision", PRECISIONS)
-
-
-def floats(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def linear_passes(rows, inputs, outputs, make=floats):
-    x, weight, y = make(rows, inputs), make(outputs, inputs), make(rows, outputs)
-    forward = Case(Linear(), [x, weight, make(outputs)])
-    return [forward, Case(LinearInputGradient(), [y, weight]), Case(LinearWeightGradient(), [y, x])]
-
-
-def conv_passes(batch, channels, filters, image, size, *, stride=1, padding=0, dilation=1, groups=1, make=floats):
-    window = Window.over(image, size, stride, padding, dilation)
-    x, y = make(batch, channels, *image), make(batch, filters, *window.output)
-    weight = make(filters, channels // groups, *window.size)
-    return [
-        Case(Conv2d(window, groups), [x, weight, make(filters)]),
-        Case(Conv2dInputGradient(window, groups), [y, weight]),
-        Case(Conv2dWeightGradient(window, groups), [y, x]),
-    ]
 
 
 def unfilled(*shape):
     """Stands in for an array where only its shape matters."""
     return np.broadcast_to(np.float32(0), shape)
-
-
-def tiled(side, splits=1, crews=1):
-    choice = None if side == PACKED else tiling.Tiling(side, splits, min(crews, most_crews(side)))
-    return mock.patch.object(launch, "choose_tiling", return_value=choice)
 
 
 def spying(owner, name):
@@ -269,16 +243,6 @@ def kernels_for(case, precision="full"):
     return [record for record in records if ".gemm." in record.kernel.py_func.__module__]
 
 
-def main_loop(sass, arithmetic):
-    """The opcodes of the shortest loop that holds all of the `arithmetic`."""
-    lines = re.findall(r"(?m)^(\.L_x_\d+):|\*/\s+(?:@\S+ )?([A-Z]\w*)(?:.*`\((\.L_x_\d+)\))?", sass)
-    labels, opcodes, targets = zip(*lines, strict=True)
-    loops = [opcodes[labels.index(target) : end + 1] for end, target in enumerate(targets) if target]
-    return min(
-        (list(filter(None, loop)) for loop in loops if loop.count(arithmetic) == opcodes.count(arithmetic)), key=len
-    )
-
-
 def machine_code_cases():
     for side, precision in itertools.product([*tiling.SIDES, PACKED], PRECISIONS):
         for capability in (9, 0), (7, 5), (8, 0), (8, 6), (10, 0), (12, 0):
@@ -290,7 +254,6 @@ def machine_code_cases():
 
 @pytest.mark.parametrize(("side", "precision", "capability"), list(machine_code_cases()))
 def test_machine_code(rig, precision, side, capability):
-    """With -s, this prints the figures in docs/gpu-kernels.md."""
     from tests.gpu_rig.compile_gate import disassemble
 
     with tiled(side):
@@ -304,9 +267,6 @@ def test_machine_code(rig, precision, side, capability):
     assert ("FFMA" in families, "HMMA" in families) == (precision == "full", precision != "full")
     atomics = {opcode for opcode in opcodes if opcode.startswith(("ATOM", "RED"))}
     assert all(".INC" in opcode for opcode in atomics), "only a count of blocks may be atomic"
-    loop = main_loop(sass, arithmetic := "FFMA" if precision == "full" else "HMMA")
-    share = loop.count(arithmetic) / len(loop)
-    print(f"\n{capability} {precision} {side}: {report.registers} registers, {share:.0%} of the loop is {arithmetic}")
 
 
 def test_small_nets_need_one_product_kernel(rig):

@@ -31,19 +31,15 @@ from nnjit.testing import Case
 from nnjit.testing.comparison import run
 from tests import gpu_rig
 from tests.checks import assert_close, check_op
+from tests.cuda.cases import conv_passes, momentum_case
 from tests.cuda.gates import assert_passes_gates, every_kernel
 from tests.cuda.launches import launches_of
 
 FLOAT32 = np.dtype(np.float32)
-MOMENTUM = Update(Formula.trace(lambda rate, g, w, m: (w - rate * (0.9 * m + g), 0.9 * m + g), 4), FLOAT32, shared=1)
 
 
 def floats(*shape):
     return np.asarray(np.random.default_rng(shape).standard_normal(shape), np.float32)
-
-
-def momentum_case(*shapes):
-    return Case(MOMENTUM, [floats(), *(np.asarray(floats(*shape) + n) for shape in shapes for n in range(3))])
 
 
 @every_kernel(Reduce)

@@ -11,8 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
-from .machine import counters, settings
+from .machine import counters, settings, traces
 from .wheels import WHEELS, wheel_tool
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "reversed_threads",
     "run_python",
     "settings",
+    "tracing",
     "unavailable",
 ]
 
@@ -41,6 +43,7 @@ class Record(NamedTuple):
     kernel: Any
     signature: tuple
     threads: int  # in a block
+    shared: int = 0  # bytes of dynamic shared memory
 
     def __repr__(self):
         return f"{self.kernel.__name__}({', '.join(map(str, self.signature))})"
@@ -89,7 +92,7 @@ def install():
 
     def record_and_prepare(context, launch):
         signature = tuple(map(arguments.numba_type, launch.args))
-        record = Record(launch.kernel, signature, math.prod(launch.block))
+        record = Record(launch.kernel, signature, math.prod(launch.block), launch.shared)
         for records in _recordings:
             if record not in records:
                 records.append(record)
@@ -135,6 +138,18 @@ def recording():
         yield records
     finally:
         _recordings[:] = [other for other in _recordings if other is not records]
+
+
+@contextlib.contextmanager
+def tracing(name):
+    """Gives a dict that gains `traffic.by_line` for each run of the kernel of this name, in a program made within."""
+    from nnjit.backends.cuda import open_device
+
+    with (
+        mock.patch.dict(traces, {name: collections.defaultdict(collections.Counter)}),
+        mock.patch.object(open_device().context, "_functions", {}),  # so that it is loaded anew
+    ):
+        yield traces[name]
 
 
 def check_compiles(record, capability, *, tensor_cores=False, allow_float64=False):

@@ -15,8 +15,8 @@ from nnjit.backends.cuda import compile
 from nnjit.backends.cuda.toolkit import types
 from nnjit.backends.fingerprint import fingerprint
 
-from . import instrument, retarget
-from .machine import KernelFault
+from . import instrument, retarget, traffic
+from .machine import KernelFault, traces
 from .products import shared_library, source_hash
 
 MAGIC = b"emulated"  # starts an image, followed by the length of a pickled `HostKernel`
@@ -54,19 +54,20 @@ class Launch(ctypes.Structure):
 
 
 def runtime():
-    return shared_library("libemulator.so", "fibers.c", "twins.c", "libdevice.c")
+    return shared_library("libemulator.so", "fibers.c", "twins.c", "trace.c", "libdevice.c")
 
 
 def image(kernel, signature, capability):
     """Stands in for the back end's `compile.image`: what the stand-in driver loads in place of a cubin."""
     host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     builders = source_hash("instrument.py", "retarget.py", "emulator.py")
-    key = fingerprint(compile.identity(kernel, signature), compile.tool_versions(), host, builders)
+    traced = kernel.__name__ in traces
+    key = fingerprint(compile.identity(kernel, signature), compile.tool_versions(), host, builders, traced)
     if content := cache.load(f"rig-{key}"):
         return compile.Image(pickle.loads(content)["entry"], _framed(content))
     with cache.compiling():
         lowered = instrument.lowered(kernel, signature)
-        content = pickle.dumps(vars(_build(kernel, signature, lowered)))
+        content = pickle.dumps(vars(_build(kernel, signature, lowered, traced)))
     if lowered.dependencies:  # it must link for a card too
         return compile.real_image(kernel, signature, capability)._replace(entry=lowered.entry, code=_framed(content))
     cache.store(f"rig-{key}", content)
@@ -95,6 +96,9 @@ class LoadedKernel:
         library.emu_run(
             ctypes.byref(Launch(self._address, arguments, *table, grid, block, shared, total_shared, reverse))
         )
+        if self.kernel.name in traces:
+            for line, costs in traffic.by_line(traffic.taken_from(library), self.kernel.sites).items():
+                traces[self.kernel.name][line] += costs
         if fault := (ctypes.c_char * 256).in_dll(library, "emu_fault").value:
             registers = (ctypes.c_uint32 * 9).in_dll(library, "emu_registers")
             site = ctypes.c_int.in_dll(library, "emu_fault_site").value
@@ -105,9 +109,9 @@ class LoadedKernel:
             )
 
 
-def _build(kernel, signature, lowered):
+def _build(kernel, signature, lowered, traced):
     entry, texts = lowered.entry, lowered.modules
-    host = retarget.Retargeted(texts)
+    host = retarget.Retargeted(texts, traced)
     # This supplies the atomics that Numba writes as loops.
     context = _context_with_opaque_pointers()
     module, *others = [llvm.parse_assembly(nvvm.llvm_replace(text), context) for text in host.modules]

@@ -41,6 +41,7 @@ class Settings:
 
 settings = Settings()
 counters = collections.Counter()
+traces = {}  # for the name of each kernel that is being traced, the costs of each of its lines
 
 
 class Heap:

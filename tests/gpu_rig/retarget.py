@@ -19,12 +19,17 @@ GPU_CALL = re.compile(
 )
 CHECK = re.compile(r'call void @"check\.(\w+) at ([^"]*)"\((.*)\)')
 VECTOR_ACCESS = re.compile(r'(?m)^.* (?:load|store) <\d+ x \w+>.*\* (%"[^"]+"), align (\d+)$')
+SLOT = re.compile(r'\s*(%"[^"]+") = (?:alloca|getelementptr (?:inbounds )?[{\[])')
+ACCESS = re.compile(
+    r'.*\b(?:load|store) (?:<(?P<count>\d+) x )?(?P<element>float|double|i8|i32|i64)>?[ ,].*\* (?P<pointer>%"[^"]+")(?:, align \d+)?$'
+)
 
 DECLARATIONS = """
 @emu_registers = external global i32
 @emu_thread = external global ptr
 @emu_shared = external global i8
 declare i32 @emu_barrier(i32, i32)
+declare void @emu_access(i64, i32, i32)
 declare void @emu_alone(ptr)
 declare void @emu_together(ptr, i32)
 declare void @emu_check_allocated(i64, i64, i32)
@@ -58,7 +63,8 @@ good:
 class Retargeted:
     """The host modules of one kernel, and what was learnt about it on the way."""
 
-    def __init__(self, modules):
+    def __init__(self, modules, traced=False):
+        self._is_traced = traced
         self.sites = []  # the line of Python of each check
         self.opcodes = set()
         self._barriers = 0
@@ -74,8 +80,7 @@ class Retargeted:
         self._shared_offsets, self.static_shared, end = {}, 0, 0
         for name, length, element, alignment in arrays:
             if int(length):
-                nbytes = int(length) * {"float": 4, "double": 8, "half": 2}.get(element, 0)
-                nbytes = nbytes or int(length) * int(element.removeprefix("i")) // 8
+                nbytes = int(length) * _bytes_of(element)
                 self._shared_offsets[name] = _barely_aligned(end, int(alignment))
                 end = self._shared_offsets[name] + nbytes
                 self.static_shared += nbytes
@@ -89,12 +94,33 @@ class Retargeted:
         for name, offset in self._shared_offsets.items():
             text = text.replace(name, f"getelementptr (i8, ptr @emu_shared, i64 {offset})")
         text = re.sub(r" addrspace\(\d\)", "", text).replace("addrspacecast", "bitcast")
+        text = "\n".join(self._with_accesses_logged(text)) if self._is_traced else text
         text = GPU_CALL.sub(self._gpu_call, CHECK.sub(self._check, text))
         text = VECTOR_ACCESS.sub(r"  call void @emu_check_alignment(ptr \1, i64 \2)\n\g<0>", text)
         if unknown := re.search(r"call .* asm .*", text):  # LLVM would end the process over it
             raise NotImplementedError(f"The emulator cannot read this inline PTX: {unknown[0]}")
         twins = [f"declare void @{_twin(opcode)}()" for opcode in sorted(self.opcodes)]
         return "\n".join([text, DECLARATIONS, *twins, *(shim for _, shim in self._shims.values())])
+
+    def _with_accesses_logged(self, text):
+        """Each access is put down to the line of the bounds check before it."""
+        slots = set()  # of Numba's own variables
+        for number, line in enumerate(text.splitlines()):
+            if line.startswith("define "):
+                slots.clear()
+            if slot := SLOT.match(line):
+                slots.add(slot[1])
+            if check := CHECK.search(line):
+                self.sites.append(check[2])
+            site = len(self.sites) - 1
+            if (access := ACCESS.match(line)) and access["pointer"] not in slots:
+                nbytes = int(access["count"] or 1) * _bytes_of(access["element"])
+                yield f"  %logged.{number} = ptrtoint ptr {access['pointer']} to i64"
+                yield f"  call void @emu_access(i64 %logged.{number}, i32 {nbytes}, i32 {max(site, 0)})"
+            if "cp.async.cg" in line:
+                for address in GPU_CALL.search(line)["args"].split(", "):
+                    yield f"  call void @emu_access({address}, i32 16, i32 {site})"
+            yield line
 
     def _check(self, match):
         self.sites.append(match[2])
@@ -125,6 +151,10 @@ class Retargeted:
         self.opcodes.add(opcode)
         inputs = _sources(operands, len(outputs), parameters) if operands else parameters
         return _call_twin(opcode, inputs, outputs, result)
+
+
+def _bytes_of(element):
+    return {"float": 4, "double": 8, "half": 2}.get(element) or int(element.removeprefix("i")) // 8
 
 
 def _barely_aligned(start, alignment):

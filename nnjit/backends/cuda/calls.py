@@ -8,8 +8,9 @@ import numpy as np
 
 from nnjit.backends.cuda.array import DeviceArray
 from nnjit.backends.cuda.device import CudaDevice
-from nnjit.backends.cuda.kernels.grid import THREADS, ceil_divide
+from nnjit.backends.cuda.kernels.grid import ceil_divide
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS
 from nnjit.ops.host import HostCall, WrongResult
 
 

@@ -67,8 +67,11 @@ class Context(ABC):
         """Make what `stream` gets from now on wait for what is queued now. The host does not wait."""
 
     @abstractmethod
-    def upload(self, address: int, source: np.ndarray) -> None:
-        """Queue a copy of a vector of bytes, which the caller may change as soon as this returns."""
+    def upload(self, address: int, source: np.ndarray, ahead: bool = False) -> None:
+        """Queue a copy of a vector of bytes, which the caller may change as soon as this returns.
+
+        With `ahead` it does not wait for the work before it. The work after it still waits for it.
+        """
 
     @abstractmethod
     def download(self, target: np.ndarray, address: int) -> None:

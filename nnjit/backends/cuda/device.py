@@ -95,7 +95,8 @@ class CudaDevice(Device):
         self.check_resident(array)
         self.write(indirect.owner.pointer, np.array([array.address, array.size]))
 
-    def write(self, target: DeviceArray, source: np.ndarray | DeviceArray) -> None:
+    def write(self, target: DeviceArray, source: np.ndarray | DeviceArray, ahead: bool = False) -> None:
+        """With `ahead`, a copy from the host runs beside the work that is queued, which must not use `target`."""
         if isinstance(source, DeviceArray):
             self.copy(target, source)
             return
@@ -103,7 +104,7 @@ class CudaDevice(Device):
             raise ShapeError(f"Cannot write an array of shape {source.shape} to one of shape {target.shape}.")
         packed = np.ascontiguousarray(source.transpose(self._memory_order(target)), target.dtype)
         if target.size:
-            self.context.upload(target.address, packed.reshape(-1).view(np.uint8))
+            self.context.upload(target.address, packed.reshape(-1).view(np.uint8), ahead)
 
     def read(self, source: DeviceArray) -> np.ndarray:
         order = self._memory_order(source)

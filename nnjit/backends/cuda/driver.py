@@ -182,14 +182,17 @@ class DriverContext(Context):
             raise DeviceError(f"{int(stream):#x} is not a usable stream of cuda:{self.index}. {error}") from None
         return event
 
-    def upload(self, address: int, source: np.ndarray) -> None:
+    def upload(self, address: int, source: np.ndarray, ahead: bool = False) -> None:
         with self._exclusive():
+            stream = self._copy_stream if ahead else self._stream
             for start in range(0, source.size, STAGING_BYTES):
                 chunk = source[start : start + STAGING_BYTES]
                 buffer, copied = self._idle_staging()
                 buffer[: chunk.size] = chunk
-                call(cu.cuMemcpyHtoDAsync, address + start, buffer.ctypes.data, chunk.size, self._stream)
-                call(cu.cuEventRecord, copied, self._stream)
+                call(cu.cuMemcpyHtoDAsync, address + start, buffer.ctypes.data, chunk.size, stream)
+                call(cu.cuEventRecord, copied, stream)
+                if ahead:
+                    call(cu.cuStreamWaitEvent, self._stream, copied, 0)
 
     def download(self, target: np.ndarray, address: int) -> None:
         with self._current():
@@ -330,6 +333,7 @@ class DriverContext(Context):
                     # This stream keeps in order with the default one, on which other libraries leave their results.
                     self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_DEFAULT)
                     self._capture_stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+                    self._copy_stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
                 self._context = context
         return self._context
 

@@ -69,7 +69,7 @@ class SimulatedContext(Context):
     def run_before(self, stream: int) -> None:
         """Work is done by the time that it is queued."""
 
-    def upload(self, address: int, source: np.ndarray) -> None:
+    def upload(self, address: int, source: np.ndarray, ahead: bool = False) -> None:
         self.copy(address, source.ctypes.data, source.size)
 
     def download(self, target: np.ndarray, address: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nnjit.backends.cuda.kernels.grid import device_function
 from nnjit.backends.cuda.kernels.scalar import code_of, larger, library, select, smaller
+from nnjit.backends.cuda.threads import device_function
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.specialized.products import plain_product
 from nnjit.backends.specialized.source import Matrix, Source, Vector, offset

@@ -62,10 +62,12 @@ def _argmax(source: Source, x: np.ndarray, winners: np.ndarray) -> None:
 @form(SquaredNorm, cost=lambda call: sum(array.size for array in call.inputs))
 def squared_norm(source: Source, call: Call) -> None:
     zero, sums = source.literal(0, call.output.dtype), []
-    for array in map(flat, call.inputs):
+    for array, scale in zip(map(flat, call.inputs), call.op.scales(len(call.inputs)), strict=True):
         sums.append(total := source.let("total", zero))
         with source.loops(array.size) as [i]:
-            source.line(f"{total} = added({total}, {source.at(array, i)} * {source.at(array, i)})")
+            source.line(
+                f"{total} = added({total}, {source.at(array, i)} {'*' if scale else '-'} {source.at(array, i)})"
+            )
     source.line(f"{source.at(call.output)} = {' + '.join(sums)}")
 
 

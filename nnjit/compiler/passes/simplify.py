@@ -1,14 +1,22 @@
-"""Rewrites that spare passes over memory: around a max-pool, in a batch norm, and in the gradient of a split."""
+"""Rewrites that spare launches and passes over memory: around a max-pool, in a batch norm, and in gradients."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
+from nnjit.backends.device import Settings
+from nnjit.backends.devices import open_device
+from nnjit.backends.registry import choose
 from nnjit.graph import Graph, Node, Value, scope
+from nnjit.graph.trace import tracing
 from nnjit.ops.activation import RELU
+from nnjit.ops.conv import Conv2dWeightGradient
+from nnjit.ops.dense import LinearWeightGradient
 from nnjit.ops.elementwise import Map
 from nnjit.ops.norm import Moments, Spread
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.reduce import Reduce
 from nnjit.ops.slices import Concatenate, SliceGradient
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.transforms.blocks import viewed
 from nnjit.transforms.linearity import is_sum
 
@@ -47,11 +55,9 @@ def sum_before_unpooling(graph: Graph) -> Graph:
 
 
 def join_moments(graph: Graph) -> Graph:
-    """On the CPU, a batch norm's mean and its spread come from one pass over the batch."""
+    """A batch norm's mean and its spread come from one pass over the batch."""
     spreads = {
-        node.inputs[1].node: node
-        for node in graph.nodes
-        if isinstance(node.op, Spread) and node.device == "cpu" and _is_mean_of(*node.inputs)
+        node.inputs[1].node: node for node in graph.nodes if isinstance(node.op, Spread) and _is_about_the_mean(node)
     }
     if not spreads or any(node.op.on_host for node in graph.nodes):  # a jump might lie between the two
         return graph
@@ -66,11 +72,37 @@ def join_moments(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _is_mean_of(x: Value, center: Value) -> bool:
-    mean = center.node
-    if not (isinstance(mean.op, Reduce) and mean.op.kind == "mean" and mean.device == "cpu"):
+def _is_about_the_mean(spread: Node) -> bool:
+    x, mean = spread.inputs[0], spread.inputs[1].node
+    if not (isinstance(mean.op, Reduce) and mean.op.kind == "mean" and mean.device == spread.device):
         return False
     return mean.inputs[0] is x and set(mean.op.axes) == set(range(x.ndim)) - {1}
+
+
+def join_bias_gradients(graph: Graph, settings: Settings) -> Graph:
+    """On a GPU, a bias's gradient is summed in the launch that makes the weight's."""
+    products: dict[Node, Node] = {}  # by the sum that each takes in
+    for node in graph.nodes:
+        if isinstance(node.op, LinearWeightGradient | Conv2dWeightGradient) and node.device != "cpu":
+            (cotangent, x), (kernel, _) = node.inputs, choose(node, open_device(node.device), settings)
+            wanted = WeightAndBiasGradients(node.op).bias_gradient(cotangent.ndim), node.device
+            sums = (n for n in graph.consumers[cotangent] if (n.op, n.device) == wanted and n.serial > x.node.serial)
+            if kernel and kernel.is_built_in and (total := next((n for n in sums if n not in products), None)):
+                products[total] = node
+    if not products or any(node.op.on_host for node in graph.nodes):  # a jump might lie between the two
+        return graph
+    pairs = {min(pair, key=lambda node: node.serial): pair for pair in products.items()}
+    found, new = dict[Node, Sequence[Value]](), dict[Value, Value]()
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node in pairs:
+            total, product = pairs[node]
+            dweight, dbias = WeightAndBiasGradients(cast(Any, product.op))(*map(new.__getitem__, product.inputs))
+            found.update({product: [dweight], total: [dbias]})
+        return found.get(node)
+
+    with tracing():
+        return graph.image(graph.replay(rule, into=new))
 
 
 def join_slice_gradients(graph: Graph) -> Graph:

@@ -59,7 +59,8 @@ def _(make: Maker) -> Case:
 
 @row(reduce.SquaredNorm)
 def _(make: Maker) -> Case:
-    return Case(reduce.SquaredNorm(), [make.floats(*make.shape(16)) for _ in range(make.size(5))])
+    arrays = [make.floats(*make.shape(16)) for _ in range(make.size(5))]
+    return Case(reduce.SquaredNorm(checked=make.choice(0, make.size(len(arrays)))), arrays)
 
 
 @row(plumbing.Relayout)

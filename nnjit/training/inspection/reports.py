@@ -5,15 +5,15 @@ from __future__ import annotations
 import html
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 from nnjit.backends.devices import open_device
+from nnjit.backends.device import Settings
+from nnjit.compiler.binding import Binding
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.compiler.memory import plan_memory
-from nnjit.compiler.passes.layout import Lowering
 from nnjit.compiler.passes.place import Placer
-from nnjit.compiler.plan import specialized
+from nnjit.compiler.plan import resident, specialized, uses_gpu
 from nnjit.data.columns import Form
 from nnjit.data.examples import Examples
 from nnjit.display.figures import needs_matplotlib
@@ -30,6 +30,8 @@ from nnjit.training.inspection.drawing.diagram import diagram_of
 from nnjit.training.runtime import Runtime
 from nnjit.training.state import USUAL_BATCH, State
 from nnjit.training.tasks import Task, train
+
+RESIDENT = "Over a data set, one block runs many steps in one launch, with portable kernels and in full precision."
 
 
 def summary(state: State) -> Report:
@@ -123,9 +125,9 @@ def explain_graph(
     if not isinstance(engine, NativeEngine):
         return Report("The device is 'reference': every op runs its NumPy definition in float64, with no kernels.")
     estimate = _estimate(engine.placer, forward or graph, trains)
-    graph, steps, listings = (
-        _specialized(engine, graph) if engine.settings.specialize else (*engine.schedule(graph), {})
-    )
+    binding = engine.bind(graph) if engine.settings.specialize else None
+    graph, steps = (binding.graph, binding.steps) if binding else engine.schedule(graph)
+    listings = _listings(binding, engine.settings) if binding else {}
     rows, passed_over, depth = [], dict[str, None](), 0
     for node in graph.nodes:
         kernel, objections = steps[node].choice
@@ -164,6 +166,9 @@ def explain_graph(
             if getattr(open_device(name), "simulated", False)
         ),
     ]
+    if binding and forward and uses_gpu(binding):
+        objection = resident().objection(binding, engine.settings)
+        notes += [f"Each step has launches of its own: {objection}." if objection else RESIDENT]
     reasons = [*engine.placer.notes, *passed_over]
     threads, precision = engine.settings.threads, engine.settings.precision
     return Report(
@@ -176,14 +181,13 @@ def explain_graph(
     )
 
 
-def _specialized(engine: NativeEngine, graph: Graph) -> tuple[Graph, Mapping[Node, Lowering], dict[Node, Listing]]:
-    """The scheduled graph, and for each node that is specialised the function that it is in."""
-    binding, listings = engine.bind(graph), dict[Node, Listing]()
-    program, numbers = open_device("cpu").program(engine.settings), itertools.count(1)
+def _listings(binding: Binding, settings: Settings) -> dict[Node, Listing]:
+    """For each node that is specialised on the CPU, the function that it is in."""
+    program, numbers, listings = open_device("cpu").program(settings), itertools.count(1), dict[Node, Listing]()
     for stretch in specialized(binding.working, binding, program):
         if not isinstance(stretch, Node):
             listings |= dict.fromkeys(stretch.nodes, Listing(f"specialised {next(numbers)}", stretch.source.text()))
-    return binding.graph, binding.steps, listings
+    return listings
 
 
 def _estimate(placer: Placer, graph: Graph, trains: bool) -> list[Table | str]:

@@ -6,7 +6,7 @@
 
 #include "emulator.h"
 
-enum { STACK_BYTES = 128 * 1024 + 64, SHARED_BYTES = 256 * 1024 };  // the 64 spreads stacks over cache sets
+enum { STACK_BYTES = 128 * 1024 + 64 };  // the 64 spreads stacks over cache sets
 
 struct {  // the special registers, in the order of retarget.py's list
   u32 tid[3], ntid[3], ctaid[3], nctaid[3], laneid, warpsize, dynamic_smem_size;
@@ -15,6 +15,7 @@ Thread *emu_thread;
 char emu_shared[SHARED_BYTES] __attribute__((aligned(1024)));
 char emu_fault[256];
 int emu_fault_site;
+u32 emu_interval;
 
 typedef struct {  // mirrored in emulator.py
   void (*kernel)(void *);
@@ -69,7 +70,7 @@ void fail(const char *format, ...) {
   va_end(values);
 }
 
-static int is_allocated(u64 address, u64 size) {
+int is_allocated(u64 address, u64 size) {
   u32 low = 0, high = launch->allocation_count;
   while (low < high) {
     u32 middle = (low + high) / 2;
@@ -196,6 +197,7 @@ static void run_block(u32 count) {
     threads[i].copies = copies[i], threads[i].copy_count = threads[i].groups = 0;
   }
   do {
+    emu_interval++;
     for (u32 position = 0; position < warps && !*emu_fault; position++) {
       u32 first = 32 * in_order(position, warps);
       while (advance_warp(threads + first, count - first < 32 ? count - first : 32)) {}
@@ -211,7 +213,7 @@ void emu_run(const Launch *requested) {
   emu_registers.warpsize = 32;
   emu_registers.dynamic_smem_size = launch->dynamic_shared;
   u32 count = launch->block[0] * launch->block[1] * launch->block[2];
-  for (u32 i = 0; i < count; i++) unravel(threads[i].index, i, launch->block);
+  for (u32 i = 0; i < count; i++) unravel(threads[i].index, threads[i].number = i, launch->block);
   u64 blocks = (u64)launch->grid[0] * launch->grid[1] * launch->grid[2];
   for (u64 block = 0; block < blocks && !*emu_fault; block++) {
     unravel(emu_registers.ctaid, launch->reverse ? blocks - 1 - block : block, launch->grid);

@@ -96,6 +96,14 @@ def sum_squares(x: np.ndarray, result: np.ndarray) -> None:
     result[0] = total
 
 
+@njit
+def check_finite(x: np.ndarray, result: np.ndarray) -> None:
+    is_finite = True
+    for value in x:
+        is_finite &= np.isfinite(value)
+    result[0] = 0 if is_finite else np.nan
+
+
 def launch_sum(program: CpuProgram, x: np.ndarray, sums: np.ndarray, divisor: int = 1) -> None:
     """Sum the middle of three axes."""
     (outer, length, inner), cost = x.shape, streaming(x)
@@ -136,5 +144,6 @@ def blocked_squared_norm(program: CpuProgram, call: Call) -> None:
     shards = shares(program, [len(array) for array in arrays], streaming(*arrays))
     partials = program.scratch((sum(map(len, shards)), 1), call.output.dtype)
     results = iter(partials)
-    program.launch_shards([(sum_squares, arrays[n][part], next(results)) for n, part in shard] for shard in shards)
+    kernels = [sum_squares if scale else check_finite for scale in call.op.scales(len(arrays))]
+    program.launch_shards([(kernels[n], arrays[n][part], next(results)) for n, part in shard] for shard in shards)
     launch_sum(program, partials[np.newaxis], call.output.reshape(1, 1))

@@ -7,8 +7,8 @@ two with the cotangents of the products. A cell with no `c`, or that keeps nothi
 
 from typing import Any
 
-from nnjit.backends.cuda.kernels.grid import device_function
 from nnjit.backends.cuda.kernels.scalar import exp, tanh
+from nnjit.backends.cuda.threads import device_function
 from nnjit.backends.device import Array
 
 

@@ -4,10 +4,11 @@ Images are (batch, height, width, channels) and weights (height, width, a group'
 counts as zeros that are multiplied like any cell, so an infinite factor gives NaN, as in the reference.
 """
 
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, split, unravel3, unravel4
+from nnjit.backends.cuda.kernels.grid import launch_over, split, unravel3, unravel4
 from nnjit.backends.cuda.kernels.reduce import summed_in_parts
 from nnjit.backends.cuda.kernels.window import Slide, cell_under, position_over, slides
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import images_by_filters, images_by_images

@@ -4,8 +4,9 @@ A chunk starts from the sum of the chunks before it. Those sums are the same pro
 """
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import ceil_divide, device_function, launch_over, my_share, unravel3
+from nnjit.backends.cuda.kernels.grid import ceil_divide, launch_over, unravel3
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

@@ -1,8 +1,9 @@
 """The portable linear layer: all three passes are one matrix product, with a thread for each result."""
 
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, unravel3
+from nnjit.backends.cuda.kernels.grid import launch_over, unravel3
 from nnjit.backends.cuda.kernels.reduce import summed_in_parts
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed

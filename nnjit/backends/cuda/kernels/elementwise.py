@@ -7,10 +7,11 @@ import numpy as np
 from nnjit.backends import layouts
 from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.kernels.chunks import chunk_table
-from nnjit.backends.cuda.kernels.grid import THREADS, launch_over, my_share, split
+from nnjit.backends.cuda.kernels.grid import launch_over, split
 from nnjit.backends.cuda.kernels.scalar import code_of, constants, generated, numbered
-from nnjit.backends.cuda.kernels.team import needs_real_gpu
+from nnjit.backends.cuda.kernels.team import needs_whole_gpu
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, my_share
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import flat, walk
@@ -35,6 +36,7 @@ def apply_formula(
         *loops[0, 1:],
         *map(flat, (*operands, *outputs)),
         *constants(code, dtype),
+        may_follow=outputs[0].ndim <= 1,
     )
 
 
@@ -77,13 +79,16 @@ def portable_update(program: CudaProgram, call: Call) -> None:
             apply_formula(program, formula, call.op.dtype, [*scalars, *group], group[-len(formula.results) :])
 
 
-@kernel(Update, "cuda", layouts=layouts.in_place, declines=needs_real_gpu, tuned=True)
+@kernel(Update, "cuda", layouts=layouts.in_place, declines=needs_whole_gpu, tuned=True)
 def one_launch_update(program: CudaProgram, call: Call) -> None:
     op, code = call.op, code_of(call.op.formula)
     scalars, groups = op.split(call.inputs)
+    if len(groups) == 1 and groups[0][0].size == 1:  # a counter, which can follow another kernel
+        portable_update(program, call)
+        return
     chunks = chunk_table(program, groups)
     update = generated(_chunked_source(code, op.shared, op.formula.arity), op.dtype, array_at=ptx.array_at)
-    program.launch(update, len(chunks), THREADS, chunks, *map(flat, scalars), *constants(code, op.dtype))
+    program.launch_blocks(update, len(chunks), chunks, *map(flat, scalars), *constants(code, op.dtype))
 
 
 def _chunked_source(code: Code, shared: int, arity: int) -> str:

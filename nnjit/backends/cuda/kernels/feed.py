@@ -5,8 +5,9 @@ import numpy as np
 from nnjit.backends.cuda import ptx, simulator
 from nnjit.backends.cuda.array import IndirectMemory
 from nnjit.backends.cuda.kernels.chunks import address_table
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, split
+from nnjit.backends.cuda.kernels.grid import launch_over, split
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import SIMULATED, cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
@@ -34,7 +35,8 @@ def portable_take_batch(program: CudaProgram, call: Call) -> None:
     data, batches, step = call.inputs
     is_indirect = isinstance(data.owner, IndirectMemory)
     pointer = data.owner.pointer if is_indirect else address_table(program, np.array([data.address, data.size]), data)
-    launch_over(program, gather_rows, call.output.size, pointer, batches, flat(step), _as_rows(call.output))
+    batch = _as_rows(call.output)
+    launch_over(program, gather_rows, batch.size, pointer, batches, flat(step), batch, may_follow=True)
 
 
 @cuda.jit
@@ -46,4 +48,4 @@ def write_row(log: Array, step: Array, value: Array) -> None:
 @kernel(Record, "cuda")
 def portable_record(program: CudaProgram, call: Call) -> None:
     log, step, value = call.inputs
-    launch_over(program, write_row, value.size, _as_rows(log), flat(step), flat(value))
+    launch_over(program, write_row, value.size, _as_rows(log), flat(step), flat(value), may_follow=True)

@@ -4,19 +4,15 @@ Indices are 64 bits wide, so no array is too large. Only division is much slower
 divides in 32 bits whenever both numbers fit.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.program import CudaProgram
-from nnjit.backends.cuda.toolkit import cuda
+from nnjit.backends.cuda.threads import THREADS, device_function
 
-THREADS = 256  # in a block
 BLOCKS_PER_MULTIPROCESSOR = 16  # twice what one can hold, so that none idles while the last blocks finish
-
-device_function: Callable[[Callable[..., Any]], Any] = cuda.jit(device=True)
 
 
 def ceil_divide(count: int, size: int) -> int:
@@ -24,20 +20,16 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 def most_blocks(program: CudaProgram) -> int:
-    return program.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
+    return 1 if program.settings.one_block else program.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
 
 
-def launch_over(program: CudaProgram, kernel: Kernel, count: int, *args: Any) -> None:
-    """Launch a kernel that loops over `my_share(count)`."""
-    # The simulator starts a Python thread for each of ours, which costs more than the work.
-    threads = 1 if program.device.simulated else THREADS
-    program.launch(kernel, min(ceil_divide(count, threads), most_blocks(program)), threads, *args)
-
-
-@device_function
-def my_share(count: int) -> range:
-    """This thread's indices. Neighbouring threads get neighbouring ones, so their accesses coalesce."""
-    return range(cuda.grid(1), count, cuda.gridsize(1))
+def launch_over(program: CudaProgram, kernel: Kernel, count: int, *args: Any, may_follow: bool = False) -> None:
+    """Launch a kernel that loops over `my_share(count)`. `may_follow` is as for `launch_blocks`."""
+    if program.device.simulated:  # it starts a Python thread for each of ours, which costs more than the work
+        program.launch(kernel, min(count, most_blocks(program)), 1, *args)
+    else:
+        blocks = min(ceil_divide(count, THREADS), most_blocks(program))
+        program.launch_blocks(kernel, blocks, *args, may_follow=may_follow)
 
 
 @device_function

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.device import CudaDevice
 from nnjit.backends.cuda.kernels.epilogue import Finish, finishing
-from nnjit.backends.cuda.kernels.grid import THREADS, device_function, split
+from nnjit.backends.cuda.kernels.grid import split
 from nnjit.backends.cuda.kernels.scalar import sqrt
-from nnjit.backends.cuda.kernels.team import Team, needs_real_gpu, team_sum
+from nnjit.backends.cuda.kernels.team import Team, needs_whole_gpu, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array, Settings
 from nnjit.backends.layouts import channels_last, natural
@@ -110,7 +111,7 @@ def group_norm_backward(
 def _declines(op: Grouping, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
     if specs[0].size > LARGEST_GROUP * op.groups * specs[0].shape[0]:
         return f"it takes groups of up to {LARGEST_GROUP:,} elements"
-    return needs_real_gpu(op, specs, device, settings)
+    return needs_whole_gpu(op, specs, device, settings)
 
 
 def _launch(program: CudaProgram, call: Call, by_block: Kernel, *args: Any) -> None:

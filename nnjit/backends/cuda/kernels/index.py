@@ -6,16 +6,18 @@ Atomic additions would make the gradient differ from run to run. So the indices 
 
 import numpy as np
 
-from nnjit.backends.cuda.kernels.grid import THREADS, device_function, launch_over, my_share, split, unravel3
+from nnjit.backends.cuda.kernels.grid import ceil_divide, launch_over, unravel3
 from nnjit.backends.cuda.kernels.team import TERMS_PER_THREAD, WARP, Team, launch_teams, my_place, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
 from nnjit.backends.strides import around_axes, flat
 from nnjit.ops.index import Take, TakeGradient, missing
 
-COUNTING_BITS = 24  # 2**24 comparisons take about as long as the launches of the merges that they spare
+UNMERGED_BITS = 12  # sorting 2**12 keys by counting takes about as long as the launch of the merge that it spares
+COUNTED_BITS, MERGED_BITS = 10, 6  # of more keys, runs of up to 2**10 are sorted so, and merged 2**6 at a time
 
 
 @device_function
@@ -62,13 +64,15 @@ def sort_runs(team: Team, indices: Array, length: int, wraps: bool, run: int, ke
 
 
 @cuda.jit
-def merge_runs(keys: Array, run: int, merged: Array) -> None:
-    """A key's place in a merged pair of sorted runs is its place in its own, plus its place in the other."""
-    for index in my_share(keys.size):
-        own, place = split(index, run)
-        other = min((own ^ 1) * run, keys.size)
-        smaller = first_not_below(keys, other, min(other + run, keys.size), keys[index]) - other
-        merged[(own & ~1) * run + place + smaller] = keys[index]
+def merge_runs(team: Team, keys: Array, run: int, merged_run: int, merged: Array) -> None:
+    """A team finds one key's place in its merged run, by counting the smaller keys in each of the runs that make it."""
+    place, rank, _ = my_place(team, 1)
+    start, key, smaller = place & -merged_run, keys[min(place, keys.size - 1)], 0
+    for other in range(start + rank * run, min(start + merged_run, keys.size), team.depth * run):
+        smaller += first_not_below(keys, other, min(other + run, keys.size), key) - other
+    smaller = team_sum(team, smaller, cuda.shared.array(THREADS, np.int64))
+    if place < keys.size and rank == 0:
+        merged[start + smaller] = key
 
 
 @cuda.jit
@@ -87,12 +91,18 @@ def sum_terms(taken: Array, keys: Array, table: Array) -> None:
 def sorted_keys(program: CudaProgram, indices: Array, length: int, wraps: bool) -> Array:
     keys, spare = (program.scratch((indices.size,), indices.dtype) for _ in range(2))
     levels = max(keys.size - 1, 0).bit_length()
-    counted = 0 if program.device.simulated else min(levels, max(COUNTING_BITS - levels, 0))
-    team = Team.fitting(min(1 << counted, WARP * TERMS_PER_THREAD))
-    launch_teams(program, sort_runs, team, keys.size, 1, flat(indices), length, wraps, 1 << counted, keys)
-    for level in range(counted, levels):
-        launch_over(program, merge_runs, keys.size, keys, 1 << level, spare)
-        keys, spare = spare, keys
+    merges = 0 if levels <= UNMERGED_BITS else ceil_divide(levels - COUNTED_BITS, MERGED_BITS)
+    run = 1 << (levels - merges * MERGED_BITS)
+
+    def team_for(terms: int) -> Team:
+        return Team.fitting(1 if program.device.simulated else min(terms, WARP * TERMS_PER_THREAD))
+
+    launch_teams(program, sort_runs, team_for(run), keys.size, 1, flat(indices), length, wraps, run, keys)
+    for _ in range(merges):
+        launch_teams(
+            program, merge_runs, team_for(1 << MERGED_BITS), keys.size, 1, keys, run, run << MERGED_BITS, spare
+        )
+        keys, spare, run = spare, keys, run << MERGED_BITS
     return keys
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nnjit.backends.cuda.context import Kernel
-from nnjit.backends.cuda.kernels.grid import THREADS, device_function
 from nnjit.backends.cuda.kernels.scalar import sqrt
 from nnjit.backends.cuda.kernels.team import Team, launch_teams, my_place, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

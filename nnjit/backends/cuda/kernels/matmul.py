@@ -1,9 +1,10 @@
 """Stacks of matrix products, with a thread for each result."""
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, unravel4
+from nnjit.backends.cuda.kernels.grid import launch_over, unravel4
 from nnjit.backends.cuda.kernels.reduce import summed_in_parts
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

@@ -6,19 +6,28 @@ from typing import Any
 
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.kernels.epilogue import Finish, finishing
-from nnjit.backends.cuda.kernels.grid import ceil_divide, device_function, launch_over, my_share, split
-from nnjit.backends.cuda.kernels.parts import Parts, complete, launch_sums, my_terms
+from nnjit.backends.cuda.kernels.grid import ceil_divide, launch_over, split
+from nnjit.backends.cuda.kernels.parts import Parts, complete, hand_in, launch_sums, my_terms
 from nnjit.backends.cuda.kernels.scalar import sqrt
-from nnjit.backends.cuda.kernels.team import Team
+from nnjit.backends.cuda.kernels.team import Team, my_place, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import channels_last
 from nnjit.backends.registry import Call, any_formula, kernel
 from nnjit.backends.strides import as_rows
-from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Spread
+from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Moments, Spread
 
 ROWS_EACH = 4  # for a thread, which works out its channel's factors once for all of them
+
+
+@device_function
+def _spread_from(distances: Any, squares: Any, count: Any, zero: Any) -> tuple[Any, Any]:
+    """The offset and the variance, from the sums of the distances to the center and of their squares."""
+    offset = distances / count
+    variance = squares / count - offset * offset
+    return offset, zero if variance < zero else variance
 
 
 @cuda.jit
@@ -31,15 +40,59 @@ def spread(team: Team, parts: Parts, x: Array, center: Array, offset: Array, var
         sums[0] += distance
         sums[1] += distance * distance
     if complete(team, parts, sums):
-        mean = sums[0] / count
-        excess = sums[1] / count - mean * mean
-        offset[channel], variance[channel] = mean, zero if excess < zero else excess
+        offset[channel], variance[channel] = _spread_from(sums[0], sums[1], count, zero)
 
 
 @kernel(Spread, "cuda", layouts=channels_last)
 def team_spread(program: CudaProgram, call: Call) -> None:
     x, *vectors = as_rows(call)
     launch_sums(program, spread, (1, *x.shape), 2, x.dtype, x, *vectors)
+
+
+@device_function
+def _rows_in(parts: Parts, part: int, like: Array) -> Any:
+    return like.dtype.type(min(max(parts.terms - part * parts.run, 0), parts.run))
+
+
+@cuda.jit
+def moments(team: Team, parts: Parts, x: Array, center: Array, offset: Array, variance: Array) -> None:
+    """Each block reads its rows twice, the second time from cache, for their mean and the distances from it.
+
+    The last block then moves those sums to a common center.
+    """
+    exchange, count = cuda.shared.array(THREADS, x.dtype), parts.sums.shape[1]
+    (task, rank, _), (outer, rows, channel) = my_place(team, x.shape[1]), my_terms(team, parts)
+    zero, all_rows, is_inside = x.dtype.type(0), x.dtype.type(len(x)), outer == 0 and channel < x.shape[1]
+    near = first = second = zero
+    for row in rows:
+        near += x[row, channel]
+    near = team_sum(team, near, exchange) / max(_rows_in(parts, task, x), x.dtype.type(1))
+    for row in rows:
+        distance = x[row, channel] - near
+        first, second = first + distance, second + distance * distance
+    first, second = team_sum(team, first, exchange), team_sum(team, second, exchange)
+    if count > 1:
+        if not hand_in(team, parts, (near, first, second)):
+            return
+        near = first = second = zero
+        own, handed = range(rank, count if is_inside else 0, team.depth), parts.sums[0]
+        for part in own:
+            near += handed[part, 0, channel] * _rows_in(parts, part, x)
+        near = team_sum(team, near, exchange) / all_rows
+        for part in own:
+            shift, before = handed[part, 0, channel] - near, handed[part, 1, channel]
+            after = before + shift * _rows_in(parts, part, x)
+            first, second = first + after, second + (handed[part, 2, channel] + shift * (before + after))
+        first, second = team_sum(team, first, exchange), team_sum(team, second, exchange)
+    if is_inside and rank == 0:
+        center[channel] = near
+        offset[channel], variance[channel] = _spread_from(first, second, all_rows, zero)
+
+
+@kernel(Moments, "cuda", layouts=channels_last)
+def team_moments(program: CudaProgram, call: Call) -> None:
+    x, *vectors = as_rows(call)
+    launch_sums(program, moments, (1, *x.shape), 3, x.dtype, x, *vectors)
 
 
 @cuda.jit

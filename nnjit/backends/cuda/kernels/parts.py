@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjit.backends.cuda.context import Kernel
-from nnjit.backends.cuda.kernels.grid import THREADS, ceil_divide, device_function, split
+from nnjit.backends.cuda.kernels.grid import ceil_divide, split
 from nnjit.backends.cuda.kernels.team import Team, launch_teams, my_place, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function, is_last_block
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 
@@ -29,7 +30,13 @@ class Parts(NamedTuple):
 
 
 def launch_sums(
-    program: CudaProgram, kernel: Kernel, shape: tuple[int, ...], kinds: int, dtype: np.dtype, *args: Any
+    program: CudaProgram,
+    kernel: Kernel,
+    shape: tuple[int, ...],
+    kinds: int,
+    dtype: np.dtype,
+    *args: Any,
+    may_follow: bool = False,
 ) -> None:
     """Launch `kernel(team, parts, *args)`, to make `kinds` sums over the middle axis of `shape`."""
     outer, terms, inner = shape
@@ -37,7 +44,8 @@ def launch_sums(
     if terms > team.depth * LONGEST_WHOLE and not program.device.simulated:
         # The square root gives both stages sums of the same length.
         count = min(math.isqrt(terms), ceil_divide(terms, team.depth * SHORTEST_PART))
-    launch_teams(program, kernel, team, outer * count, inner, new_parts(program, shape, count, kinds, dtype), *args)
+    parts = new_parts(program, shape, count, kinds, dtype)
+    launch_teams(program, kernel, team, outer * count, inner, parts, *args, may_follow=may_follow)
 
 
 def new_parts(program: CudaProgram, shape: tuple[int, ...], count: int, kinds: int, dtype: np.dtype) -> Parts:
@@ -58,15 +66,15 @@ def my_terms(team: Team, parts: Parts) -> tuple[int, range, int]:
 
 
 @device_function
-def is_last_block(arrivals: Array, which: int, blocks: int) -> bool:
-    """Whether the rest of `blocks` have been here. If so, this one now sees what they wrote. All threads must call."""
-    cuda.syncthreads()
-    is_last = False
-    if cuda.threadIdx.x == cuda.threadIdx.y == 0:
-        cuda.threadfence()
-        is_last = cuda.atomic.inc(arrivals, which, np.uint32(blocks - 1)) == blocks - 1  # which wraps round to 0
-        cuda.threadfence()
-    return cuda.syncthreads_or(np.int32(is_last)) != 0
+def hand_in(team: Team, parts: Parts, totals: Array) -> bool:
+    """Publish a part's totals, which all its threads hold. True in the block that can then read those of every part."""
+    outers, count, _, columns = parts.sums.shape
+    task, rank, inner = my_place(team, columns)
+    outer, part = split(task, count)
+    if outer < outers and inner < columns and rank == 0:
+        for kind in range(len(totals)):
+            parts.sums[outer, part, kind, inner] = totals[kind]
+    return is_last_block(parts.arrivals, split(inner, team.width)[0] * outers + outer, count)
 
 
 @device_function
@@ -75,18 +83,15 @@ def complete(team: Team, parts: Parts, totals: Array) -> bool:
     exchange = cuda.shared.array(THREADS, totals.dtype)
     outers, count, _, columns = parts.sums.shape
     task, rank, inner = my_place(team, columns)
-    outer, part = split(task, count)
+    outer = split(task, count)[0]
     inside = outer < outers and inner < columns
     for kind in range(len(totals)):
         totals[kind] = team_sum(team, totals[kind], exchange)
     if count > 1:
-        for kind in range(len(totals)):
-            if inside and rank == 0:
-                parts.sums[outer, part, kind, inner] = totals[kind]
-            totals[kind] = 0
-        strip = split(inner, team.width)[0]
-        if not is_last_block(parts.arrivals, strip * outers + outer, count):
+        if not hand_in(team, parts, totals):
             return False
+        for kind in range(len(totals)):
+            totals[kind] = 0
         for other in range(rank, count if inside else 0, team.depth):
             for kind in range(len(totals)):
                 totals[kind] += parts.sums[outer, other, kind, inner]

@@ -4,9 +4,10 @@ import math
 
 from nnjit.backends import layouts
 from nnjit.backends.cuda.kernels.elementwise import apply_formula
-from nnjit.backends.cuda.kernels.grid import THREADS, ceil_divide, unravel3
-from nnjit.backends.cuda.kernels.team import WARP, needs_real_gpu
+from nnjit.backends.cuda.kernels.grid import ceil_divide, unravel3
+from nnjit.backends.cuda.kernels.team import WARP, needs_whole_gpu
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
@@ -42,7 +43,7 @@ def transpose_tiles(x: Array, y: Array, tiles: tuple[int, int, int]) -> None:
             y[matrix, left + column, top + lane] = tile[lane, column]
 
 
-@kernel(Relayout, "cuda", layouts=layouts.copying, declines=needs_real_gpu, tuned=True)
+@kernel(Relayout, "cuda", layouts=layouts.copying, declines=needs_whole_gpu, tuned=True)
 def tiled_relayout(program: CudaProgram, call: Call) -> None:
     """Tiles serve a stack of transposes, as between channels-first and channels-last. The rest goes by strides."""
     shape, [steps] = walk(call.output, call.inputs)

@@ -4,9 +4,10 @@ import functools
 
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.kernels.epilogue import Finish, finishing
-from nnjit.backends.cuda.kernels.grid import device_function, launch_over, my_share, split, unravel4
+from nnjit.backends.cuda.kernels.grid import launch_over, split, unravel4
 from nnjit.backends.cuda.kernels.window import Slide, cell_under, slides
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import CHANNELS_LAST, fixed

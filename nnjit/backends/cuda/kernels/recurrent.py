@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.device import CudaDevice
 from nnjit.backends.cuda.kernels.cells import GRADIENTS, STEPS
-from nnjit.backends.cuda.kernels.grid import ceil_divide, device_function, split
-from nnjit.backends.cuda.kernels.team import WARP, needs_real_gpu
+from nnjit.backends.cuda.kernels.grid import ceil_divide, split
+from nnjit.backends.cuda.kernels.team import WARP, needs_whole_gpu
 from nnjit.backends.cuda.program import MAX_THREADS, CudaProgram
+from nnjit.backends.cuda.threads import device_function
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array, Settings
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed, natural
@@ -157,7 +158,7 @@ def _declines(
     batch = specs[isinstance(op, RecurrentGradient)].shape[0]
     if weight.size > MOST_WEIGHTS or batch * weight.size > MOST_READS:
         return f"a recurrent weight of {weight.shape} is too large for each of {batch} sequences to read alone"
-    return needs_real_gpu(op, specs, device, settings)
+    return needs_whole_gpu(op, specs, device, settings)
 
 
 def _launch(

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import ceil_divide, device_function, launch_over, my_share, split, unravel3
+from nnjit.backends.cuda.kernels.grid import ceil_divide, launch_over, split, unravel3
 from nnjit.backends.cuda.kernels.scalar import larger, smaller
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel
@@ -121,11 +122,11 @@ def portable_reduce(program: CudaProgram, call: Call) -> None:
 
 
 @cuda.jit
-def sum_squares(x: Array, sums: Array) -> None:
+def sum_squares(x: Array, scale: float, sums: Array) -> None:
     for part in my_share(sums.size):
         total = x.dtype.type(0)
         for index in range(part, x.size, sums.size):
-            total += x[index] * x[index]
+            total += (scale * x[index]) * (scale * x[index])
         sums[part] = total
 
 
@@ -133,6 +134,7 @@ def sum_squares(x: Array, sums: Array) -> None:
 def portable_squared_norm(program: CudaProgram, call: Call) -> None:
     bounds = np.cumsum([0, *(ceil_divide(x.size, FAN_IN) for x in call.inputs)]).tolist()
     sums = program.scratch((bounds[-1],), call.output.dtype)
-    for x, (start, stop) in zip(call.inputs, itertools.pairwise(bounds), strict=True):
-        launch_over(program, sum_squares, stop - start, flat(x), sums[start:stop])
+    scales = map(sums.dtype.type, call.op.scales(len(call.inputs)))
+    for x, scale, (start, stop) in zip(call.inputs, scales, itertools.pairwise(bounds), strict=True):
+        launch_over(program, sum_squares, stop - start, flat(x), scale, sums[start:stop])
     add_up(program, sums.reshape(1, sums.size, 1), call.output)

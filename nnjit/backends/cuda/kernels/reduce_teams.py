@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from nnjit.backends import layouts
 from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.device import CudaDevice
-from nnjit.backends.cuda.kernels.chunks import chunk_table
-from nnjit.backends.cuda.kernels.grid import THREADS
+from nnjit.backends.cuda.kernels.chunks import chunk_length, chunk_table
+from nnjit.backends.cuda.kernels.grid import ceil_divide
 from nnjit.backends.cuda.kernels.parts import Parts, complete, launch_sums, my_terms, new_parts
 from nnjit.backends.cuda.kernels.reduce import beats, portable_squared_norm
 from nnjit.backends.cuda.kernels.team import (
@@ -15,10 +15,12 @@ from nnjit.backends.cuda.kernels.team import (
     launch_teams,
     my_place,
     needs_real_gpu,
+    needs_whole_gpu,
     team_max,
     team_min,
 )
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS
 from nnjit.backends.cuda.toolkit import cuda, types
 from nnjit.backends.device import Array, Settings
 from nnjit.backends.registry import Call, kernel
@@ -71,25 +73,27 @@ def team_reduce(program: CudaProgram, call: Call) -> None:
         launch_teams(program, find_maxima, Team.fitting(terms, inner), outer, inner, x, output)
     else:
         divisor = x.dtype.type(terms if call.op.kind == "mean" else 1)
-        launch_sums(program, sum_columns, x.shape, 1, x.dtype, x, output, divisor)
+        launch_sums(program, sum_columns, x.shape, 1, x.dtype, x, output, divisor, may_follow=output.size == 1)
 
 
 @cuda.jit
-def square_chunks(parts: Parts, chunks: Array, output: Array) -> None:
+def square_chunks(parts: Parts, chunks: Array, first_checked: int, output: Array) -> None:
     x = ptx.array_at(chunks[cuda.blockIdx.x, 1], chunks[cuda.blockIdx.x, 0], output)
     total = cuda.local.array(1, x.dtype)
-    total[0] = 0
+    total[0], scale = 0, x.dtype.type(cuda.blockIdx.x < first_checked)
     for index in range(cuda.threadIdx.x, x.size, THREADS):
-        total[0] += x[index] * x[index]
+        total[0] += (scale * x[index]) * (scale * x[index])
     if complete(Team(THREADS, 1), parts, total):
         output[0] = total[0]
 
 
-@kernel(SquaredNorm, "cuda", layouts=layouts.any_input, declines=needs_real_gpu, tuned=True)
+@kernel(SquaredNorm, "cuda", layouts=layouts.any_input, declines=needs_whole_gpu, tuned=True)
 def one_launch_squared_norm(program: CudaProgram, call: Call) -> None:
-    chunks = chunk_table(program, [[x] for x in call.inputs])
+    groups = [[x] for x in call.inputs]
+    chunks, length = chunk_table(program, groups), chunk_length(groups)
+    first_checked = sum(ceil_divide(x.size, length) for x in call.inputs[: len(groups) - call.op.checked])
     if len(chunks):
         parts = new_parts(program, (1, len(chunks), 1), len(chunks), 1, call.output.dtype)
-        program.launch(square_chunks, len(chunks), THREADS, parts, chunks, flat(call.output))
+        program.launch_blocks(square_chunks, len(chunks), parts, chunks, first_checked, flat(call.output))
     else:
         portable_squared_norm(program, call)

@@ -1,7 +1,8 @@
 """Resizing images (batch, height, width, channels), with a thread for each result."""
 
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, unravel4
+from nnjit.backends.cuda.kernels.grid import launch_over, unravel4
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import CHANNELS_LAST, fixed

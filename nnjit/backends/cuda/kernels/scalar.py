@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.cuda.context import Kernel
-from nnjit.backends.cuda.kernels.grid import device_function
+from nnjit.backends.cuda.threads import device_function
 from nnjit.backends.cuda.toolkit import SIMULATED, cuda
 from nnjit.scalar import Formula
 from nnjit.scalar.emit import FUNCTIONS, Code, emit, typed_names

@@ -1,9 +1,10 @@
 """Writing slices by indices. They are sorted, so that one thread makes all the writes to an element, in their order."""
 
 from nnjit.backends import scatter
-from nnjit.backends.cuda.kernels.grid import device_function, launch_over, my_share, split, unravel3
+from nnjit.backends.cuda.kernels.grid import launch_over, split, unravel3
 from nnjit.backends.cuda.kernels.index import sorted_keys
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

@@ -1,8 +1,9 @@
 """Slicing and concatenation, with a thread for each element that is copied."""
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, unravel3
+from nnjit.backends.cuda.kernels.grid import launch_over, unravel3
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

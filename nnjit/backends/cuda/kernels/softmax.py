@@ -7,10 +7,11 @@ import math
 from typing import Any
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import THREADS, device_function, launch_over, my_share
+from nnjit.backends.cuda.kernels.grid import launch_over
 from nnjit.backends.cuda.kernels.scalar import exp, log1p
 from nnjit.backends.cuda.kernels.team import Team, launch_teams, my_place, needs_real_gpu, team_max, team_sum
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

@@ -7,8 +7,9 @@ plus the number of elements that go before it in the other, which a binary searc
 from typing import Any, NamedTuple
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import device_function, launch_over, my_share, split
+from nnjit.backends.cuda.kernels.grid import launch_over, split
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

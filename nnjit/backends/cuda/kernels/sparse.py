@@ -1,8 +1,9 @@
 """The linear layer over lists. Weights lie as (in, out), so that neighbouring threads read neighbouring weights."""
 
-from nnjit.backends.cuda.kernels.grid import launch_over, my_share, split
+from nnjit.backends.cuda.kernels.grid import launch_over, split
 from nnjit.backends.cuda.kernels.index import first_not_below, sorted_keys
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.layouts import OUTPUTS_LAST, ROW_MAJOR, fixed

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from nnjit.backends import layouts
-from nnjit.backends.cuda.kernels.grid import device_function, launch_over, my_share, split
+from nnjit.backends.cuda.kernels.grid import launch_over, split
 from nnjit.backends.cuda.kernels.index import sorted_keys
 from nnjit.backends.cuda.kernels.scalar import code_of, constants, generated, numbered
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, kernel

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.device import CudaDevice
-from nnjit.backends.cuda.kernels.grid import THREADS, ceil_divide, device_function, split
+from nnjit.backends.cuda.kernels.grid import ceil_divide, split
 from nnjit.backends.cuda.kernels.scalar import larger
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS, device_function, my_thread
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array, Settings
 from nnjit.graph import Op, Spec
@@ -24,6 +25,11 @@ TERMS_PER_THREAD = 4  # with fewer, combining costs more than reading
 
 def needs_real_gpu(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
     return "Numba's simulator runs only portable kernels" if device.simulated else None
+
+
+def needs_whole_gpu(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
+    """For a kernel that looks at its own grid."""
+    return "it needs a grid of its own" if settings.one_block else needs_real_gpu(op, specs, device, settings)
 
 
 class Team(NamedTuple):
@@ -41,10 +47,12 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def launch_teams(program: CudaProgram, kernel: Kernel, team: Team, tasks: int, columns: int, *args: Any) -> None:
+def launch_teams(
+    program: CudaProgram, kernel: Kernel, team: Team, tasks: int, columns: int, *args: Any, may_follow: bool = False
+) -> None:
     """Launch `kernel(team, *args)` with enough teams, side by side, to cover `columns` for each task."""
     threads = tasks * ceil_divide(columns, team.width) * team.depth * team.width
-    program.launch(kernel, ceil_divide(threads, THREADS), THREADS, team, *args)
+    program.launch_blocks(kernel, ceil_divide(threads, THREADS), team, *args, may_follow=may_follow)
 
 
 @device_function
@@ -53,7 +61,7 @@ def my_place(team: Team, columns: int) -> tuple[int, int, int]:
 
     The task or the column may be past the end. Such a thread reads nothing, but must still help to combine.
     """
-    rest, across = split(cuda.grid(1), team.width)
+    rest, across = split(my_thread(), team.width)
     rest, rank = split(rest, team.depth)
     task, strip = split(rest, split(columns + team.width - 1, team.width)[0])
     return task, rank, strip * team.width + across

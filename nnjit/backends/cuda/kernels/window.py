@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from nnjit.backends.cuda.kernels.grid import device_function, split
+from nnjit.backends.cuda.kernels.grid import split
+from nnjit.backends.cuda.threads import device_function
 from nnjit.ops.window import Window
 
 

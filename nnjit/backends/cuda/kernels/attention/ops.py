@@ -12,7 +12,7 @@ from nnjit.backends.cuda.kernels.attention import passes
 from nnjit.backends.cuda.kernels.attention.scores import Rules
 from nnjit.backends.cuda.kernels.attention.tiles import BAND, SQUARE_WORDS, THREADS, TILE, Heads, tile_words
 from nnjit.backends.cuda.kernels.grid import ceil_divide
-from nnjit.backends.cuda.kernels.team import needs_real_gpu
+from nnjit.backends.cuda.kernels.team import needs_whole_gpu
 from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.device import Array, Settings
 from nnjit.backends.layouts import Layouts, natural
@@ -47,7 +47,7 @@ def _declines(op: Attending, specs: Sequence[Spec], device: CudaDevice, settings
         return f"it takes heads of up to {MOST_BANDS * BAND} features"
     if _shared_bytes(op, bands) > device.shared_bytes:
         return f"heads this wide need {_shared_bytes(op, bands):,} bytes of shared memory"
-    return needs_real_gpu(op, specs, device, settings)
+    return needs_whole_gpu(op, specs, device, settings)
 
 
 def _layouts(op: Attending, specs: Sequence[Spec], given: Sequence[Layout]) -> Layouts:

@@ -38,9 +38,10 @@ from nnjit.backends.cuda.kernels.attention.tiles import (
     tile_words,
 )
 from nnjit.backends.cuda.kernels.gemm.splits import clear
-from nnjit.backends.cuda.kernels.gemm.staging import QUAD, ZERO, inline
+from nnjit.backends.cuda.kernels.gemm.staging import QUAD, ZERO
 from nnjit.backends.cuda.kernels.grid import split, unravel3
 from nnjit.backends.cuda.kernels.scalar import exp
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from numpy import bool_, float32, int32, uint32
 
 from nnjit.backends.cuda.kernels.attention.tiles import ACROSS, OWN, TILE, Heads, row_start
-from nnjit.backends.cuda.kernels.gemm.staging import ZERO, inline
+from nnjit.backends.cuda.kernels.gemm.staging import ZERO
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.device import Array
 from nnjit.ops.attention import dropout_bits
 

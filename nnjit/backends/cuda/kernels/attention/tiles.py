@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from numpy import float32, int32, uint32
 
 from nnjit.backends.cuda import ptx
-from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, ZERO, inline
+from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, ZERO
 from nnjit.backends.cuda.kernels.team import ALL_LANES
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 

@@ -13,21 +13,22 @@ among several blocks. A large one first *packs* its operands, so that its main l
 
 While planning:
 
-    ops        the ops in the registry, and what they decline
-    passes     each pass, as products
-    matrices   operands as tables
-    tiling     the size of tile, the crews and the splits, or packing
-    launch     a product, as launches
+    ops          the ops in the registry, and what they decline
+    passes       each pass, as products
+    matrices     operands as tables
+    tiling       the size of tile, the crews and the splits, or packing
+    launch       a product, as launches
 
 On the device:
 
-    kernel     the loop over steps, which joins the next four
-    staging    from global to shared memory
-    inner      from shared memory to sums in registers, at each precision
-    splits     adding up the sums of crews and blocks
-    output     from sums to global memory: the bias and the epilogue
-    packing    copying an operand out
-    packed     the product of such copies
+    kernel       the loop over steps, which joins the next four
+    staging      from global to shared memory
+    inner        from shared memory to sums in registers, at each precision
+    splits       adding up the sums of crews and blocks
+    output       from sums to global memory: the bias and the epilogue
+    column_sums  a bias's gradient, beside the weight's
+    packing      copying an operand out
+    packed       the product of such copies
 """
 
 from nnjit.backends.cuda.kernels.gemm import ops as ops

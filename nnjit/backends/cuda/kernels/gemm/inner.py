@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy import float32, uint32
 
 from nnjit.backends.cuda import ptx
-from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, STEP, inline, level_start
+from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, STEP, level_start
 from nnjit.backends.cuda.kernels.team import WARP
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 

@@ -11,6 +11,7 @@ from numpy import float32, int32, uint32
 from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.kernels.epilogue import Finish
+from nnjit.backends.cuda.kernels.gemm.column_sums import ColumnSums, sum_columns
 from nnjit.backends.cuda.kernels.gemm.inner import WIDTH, arithmetic_for, height_of, own_column, own_row, rows_between
 from nnjit.backends.cuda.kernels.gemm.output import Output, Patch, storing
 from nnjit.backends.cuda.kernels.gemm.splits import Crew, Tree, add_blocks, add_crews, clear
@@ -20,7 +21,6 @@ from nnjit.backends.cuda.kernels.gemm.staging import (
     Operand,
     entry_words,
     fetch,
-    inline,
     look_up,
     new_loader,
     share,
@@ -28,6 +28,7 @@ from nnjit.backends.cuda.kernels.gemm.staging import (
     stash,
     threads_for,
 )
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 
@@ -53,6 +54,13 @@ def _assignment(schedule: Schedule, crew: Crew) -> tuple[uint32, uint32, uint32,
     return uint32(down), uint32(across), uint32(first + before), uint32(first + min(uint32(before + each), steps)), each
 
 
+@inline
+def _columns_from(output: Output, column: uint32) -> tuple[uint32, uint32]:
+    """Among the columns of all groups: this one of the block's group, and that group's last."""
+    group_start = cuda.blockIdx.z * output.columns
+    return uint32(group_start + column), uint32(group_start + output.columns - 1)
+
+
 def most_crews(side: int) -> int:
     """The largest tile has no register to spare for telling crews apart."""
     return RESIDENT_THREADS // threads_for(side) if side < 128 else 1
@@ -72,7 +80,7 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
 
     @cuda.jit(launch_bounds=(most_threads, RESIDENT_THREADS // most_threads))
     def matrix_product(
-        left_operand: Operand, right_operand: Operand, output: Output, schedule: Schedule, tree: Tree
+        left_operand: Operand, right_operand: Operand, output: Output, schedule: Schedule, tree: Tree, also: ColumnSums
     ) -> None:
         crew = Crew(cuda.threadIdx.y if has_crews else 0, cuda.blockDim.y if has_crews else 1, threads)
         own = uint32(crew.rank * (2 * entries_length + 4 * stage_length))
@@ -84,6 +92,10 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
 
         down, across, first, end, rounds = _assignment(schedule, crew)
         row, column = uint32(down * side), uint32(across * side)
+        if row == output.starts.size:
+            first_column, last_column = _columns_from(output, column)
+            sum_columns(also, crew, tree, first_column, last_column, range(first, end))
+            return
         left = new_loader(left_operand, side, row, entries, patches[0])
         right = new_loader(right_operand, side, column, ptx.onward(entries, entries_length), patches[1])
         left_word, right_word = look_up(left, first), look_up(right, first)
@@ -115,8 +127,7 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
         starts, own_starts = cuda.local.array(height, uint32), ptx.onward(output.starts, uint32(row + own_row(height)))
         for i in range(height):
             starts[i] = own_starts[rows_between(i)]
-        group_start = cuda.blockIdx.z * output.columns
-        column, last_column = uint32(group_start + column + own_column()), uint32(group_start + output.columns - 1)
+        column, last_column = _columns_from(output, uint32(column + own_column()))
         store(output, Patch(starts, column, last_column), sums)
 
     return matrix_product

@@ -91,8 +91,8 @@ class Matrix(NamedTuple):
                     return along is self.depth, True
         return bool(self.depth.adjacency() > self.outer.adjacency()), False
 
-    def operand(self, program: Program, side: int) -> Operand:
-        """Put the tables on the device, filled out to whole tiles and steps."""
+    def operand(self, program: Program, side: int, depth: int = STEP) -> Operand:
+        """Put the tables on the device, filled out to whole tiles, and each section to a multiple of `depth`."""
         height, width = self.image
         farthest = sum(int(np.abs(axis.xs).max(initial=0)) for axis in (self.outer, self.depth))
         x_bits = max(width, farthest).bit_length() + 1
@@ -100,7 +100,7 @@ class Matrix(NamedTuple):
         return Operand(
             data=self.array.reshape(-1),
             outer=program.constant(self.outer.table(x_bits, side)),
-            depth=program.constant(self.depth.table(x_bits, STEP, spare=STEP)),  # the kernel looks a step ahead
+            depth=program.constant(self.depth.table(x_bits, depth, spare=STEP)),  # the kernel looks a step ahead
             group_offset=np.int32(self.group_offset),
             last_place=np.int32((height - 1) * 2**x_bits + width - 1),
             sign_bits=np.int32(-(2**31) + 2 ** (x_bits - 1)),

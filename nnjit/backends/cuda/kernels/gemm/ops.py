@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnjit.backends.cuda.device import CudaDevice
+from nnjit.backends.cuda.kernels import depthwise
 from nnjit.backends.cuda.kernels.gemm import passes
 from nnjit.backends.cuda.kernels.gemm.launch import launch_product
 from nnjit.backends.cuda.kernels.gemm.matrices import MOST_PIXELS
 from nnjit.backends.cuda.kernels.gemm.tiling import SIDES
+from nnjit.backends.cuda.kernels.team import needs_whole_gpu
 from nnjit.backends.cuda.program import MAX_GRID, CudaProgram
 from nnjit.backends.device import Settings
 from nnjit.backends.layouts import (
@@ -20,6 +22,7 @@ from nnjit.backends.layouts import (
     images_by_filters,
     images_by_images,
     matrices,
+    weight_and_bias,
 )
 from nnjit.backends.registry import Call, any_formula, kernel
 from nnjit.backends.strides import matrix_starts
@@ -27,6 +30,7 @@ from nnjit.graph import Op, Spec
 from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient, Convolution
 from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
 from nnjit.ops.matrix_product import Matmul
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.ops.window import Window
 
 MOST_ELEMENTS = 2**31 - 256  # which leaves room to fill out a table
@@ -50,6 +54,7 @@ LAYOUTS: dict[type[Op], LayoutRule] = {
     Conv2d: images_by_filters,
     Conv2dInputGradient: images_by_filters,
     Conv2dWeightGradient: images_by_images,
+    WeightAndBiasGradients: weight_and_bias,
     Matmul: matrices,
 }
 
@@ -67,21 +72,26 @@ def _lower(program: CudaProgram, call: Call, precision: str) -> None:
         product = passes.stack(matrix_starts(call), *call.inputs)
         launch_product(program, product, precision, call.output, None, call.epilogue)
         return
-    first, second, *bias, output = call.stored
+    if isinstance(call.op, WeightAndBiasGradients):
+        op, (first, second, output, column_sums), bias = call.op.product, call.stored, []
+    else:
+        op, (first, second, *bias, output), column_sums = call.op, call.stored, None
     arrays = [first, second, output]
-    if isinstance(call.op, Convolution):
-        window, groups = call.op.window, call.op.groups
+    if isinstance(op, Convolution):
+        window, groups = op.window, op.groups
     else:
         window, groups = ONE_PIXEL, 1
-        weight = 2 if isinstance(call.op, LinearWeightGradient) else 1
+        weight = 2 if isinstance(op, LinearWeightGradient) else 1
         arrays = [a[None, None] if i == weight else a.reshape(-1, 1, 1, a.shape[-1]) for i, a in enumerate(arrays)]
-    product = PASSES[type(call.op)](window, groups, *arrays)
-    launch_product(program, product, precision, output, bias[0] if bias else None, call.epilogue)
+    product = PASSES[type(op)](window, groups, *arrays)
+    launch_product(program, product, precision, output, bias[0] if bias else None, call.epilogue, column_sums)
 
 
 def _unsuited(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
-    if device.simulated:
-        return "Numba's simulator has no vector loads"
+    if reason := needs_whole_gpu(op, specs, device, settings):
+        return reason
+    if isinstance(op, Convolution) and not depthwise.objection(op, specs, device, settings):
+        return "a depthwise convolution would leave its tiles nearly empty"
     if specs[0].dtype != np.float32:
         return f"it takes float32, not {specs[0].dtype}"
     if (largest := max(spec.size for spec in (*specs, op.infer(*specs)))) > MOST_ELEMENTS:
@@ -102,7 +112,12 @@ def _unsuited(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Setti
     return None
 
 
+def _product_of(op: Op) -> Op:
+    return op.product if isinstance(op, WeightAndBiasGradients) else op
+
+
 def _unsuited_to_tiles(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
+    op = _product_of(op)
     if isinstance(op, Convolution) and op.groups >= DEPTHWISE_GROUPS:
         weight = op.weight_spec(*specs)
         if weight.shape[1] == 1:
@@ -115,7 +130,7 @@ def _unsuited_to_tiles(op: Op, specs: Sequence[Spec], device: CudaDevice, settin
 def _unsuited_to_tensor_cores(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
     if settings.precision == "full":
         return 'it rounds its inputs, and the precision is "full"'
-    if reason := _unsuited(op, specs, device, settings):
+    if reason := _unsuited(_product_of(op), specs, device, settings):
         return reason
     if device.compute_capability < (8, 0):
         return "{} needs compute capability 8.0, not {}.{}".format(settings.precision, *device.compute_capability)

@@ -9,7 +9,8 @@ from numpy import uint32
 from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.kernels.epilogue import Finish
 from nnjit.backends.cuda.kernels.gemm.inner import written_out
-from nnjit.backends.cuda.kernels.gemm.staging import QUAD, inline
+from nnjit.backends.cuda.kernels.gemm.staging import QUAD
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.device import Array
 
 NO_ROW = uint32(2**31)  # the start of a row that only fills out a tile

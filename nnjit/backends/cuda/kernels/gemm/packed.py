@@ -15,12 +15,12 @@ from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.kernels.epilogue import Finish
 from nnjit.backends.cuda.kernels.gemm.inner import LANES_ACROSS, written_out
-from nnjit.backends.cuda.kernels.gemm.matrices import covering
 from nnjit.backends.cuda.kernels.gemm.output import Output, Patch, storing
 from nnjit.backends.cuda.kernels.gemm.packing import SLICE, SLICE_LEVELS, STRIP, slices_in_a_step
 from nnjit.backends.cuda.kernels.gemm.splits import clear
-from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, STEP, inline
+from nnjit.backends.cuda.kernels.gemm.staging import PAIR, QUAD, STEP
 from nnjit.backends.cuda.kernels.team import WARP
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 
@@ -36,8 +36,8 @@ BEHIND_THE_FIRST, BEHIND_THE_NEXT = STAGES - 1, STAGES - 2  # stages that may st
 HEIGHT, SPAN = 8, 16  # a lane's rows, and the distance between its pairs of rows or its quads of columns
 
 
-def stages_for(depth: int, precision: str) -> int:
-    return covering(covering(depth, STEP) * slices_in_a_step(precision), STAGE_SLICES)
+def stage_depth(precision: str) -> int:
+    return STEP * STAGE_SLICES // slices_in_a_step(precision)
 
 
 class Method(NamedTuple):
@@ -149,14 +149,15 @@ def packed_kernel(precision: str, finish: Finish) -> Kernel:
     add_all_but_the_last, store_quads = written_out(parts - 1, read_and_add), written_out(QUAD, store_quad)
 
     @cuda.jit(launch_bounds=(THREADS, 1))
-    def packed_product(left_tiles: Array, right_tiles: Array, output: Output) -> None:
-        """The operands are (tiles, steps, words)."""
+    def packed_product(left_tiles: Array, right_tiles: Array, spans: Array, output: Output) -> None:
+        """The operands are (tiles, steps, words). `spans` says which of the right's steps each left tile has."""
         stages = cuda.shared.array(0, word, alignment=16)
         factors = cuda.local.array((2, 2, QUAD, QUAD), word)  # by the part's parity
         sums = cuda.local.array((QUAD, HEIGHT, QUAD), float32)
         clear(sums)
 
-        left, right = left_tiles[cuda.blockIdx.y], right_tiles[cuda.blockIdx.x]
+        first, steps = spans[cuda.blockIdx.y, 0], spans[cuda.blockIdx.y, 1]
+        left, right = left_tiles[cuda.blockIdx.y][:steps], right_tiles[cuda.blockIdx.x][first:]
         for early in range(STAGES):
             _request(stages, left, right, uint32(early))
         ptx.await_copies(BEHIND_THE_FIRST)

@@ -20,7 +20,6 @@ from nnjit.backends.cuda.kernels.gemm.staging import (
     Operand,
     entry_words,
     fetch,
-    inline,
     look_up,
     new_loader,
     share,
@@ -28,6 +27,7 @@ from nnjit.backends.cuda.kernels.gemm.staging import (
     stash,
     threads_for,
 )
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 
@@ -66,21 +66,24 @@ def _as_tf32(first: float32, second: float32) -> tuple[uint32, uint32]:
 
 @functools.cache
 def pack_kernel(precision: str) -> Kernel:
-    """Its grid is (steps, strips)."""
+    """Its grid is (steps, strips), and `spans` has each tile's first step and number of steps."""
     word, levels, to_words, _ = arithmetic_for(STRIP, precision)
     word, to_words = (uint32, _as_tf32) if precision == "tf32" else (word, to_words)
     stage_length, entries_length, slices = stage_words(STRIP, levels), entry_words(STRIP), slices_in_a_step(precision)
 
     @cuda.jit
-    def pack(operand: Operand, order: Array, packed: Array) -> None:
+    def pack(operand: Operand, spans: Array, order: Array, packed: Array) -> None:
         stage = cuda.shared.array(stage_length, word, alignment=16)
         entries = cuda.shared.array(entries_length, int32, alignment=16)
         step, origin = uint32(cuda.blockIdx.x), uint32(cuda.blockIdx.y * STRIP)
         tile, strip = divmod(uint32(cuda.blockIdx.y), uint32(packed.shape[2]))
+        if step >= spans[tile, 1]:
+            return
+        source_step = uint32(spans[tile, 0] + step)
         loader = new_loader(operand, STRIP, origin, entries, cuda.local.array((PAIR, QUAD), float32))
-        share(loader, step, look_up(loader, step))
+        share(loader, source_step, look_up(loader, source_step))
         cuda.syncthreads()
-        fetch(loader, step)
+        fetch(loader, source_step)
         stash(loader, stage, levels, to_words)
         cuda.syncthreads()
         own = cuda.threadIdx.x * QUAD

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from numpy import uint32
 
 from nnjit.backends.cuda import ptx
-from nnjit.backends.cuda.kernels.gemm.staging import QUAD, ZERO, inline
+from nnjit.backends.cuda.kernels.gemm.staging import QUAD, ZERO
 from nnjit.backends.cuda.kernels.grid import ceil_divide
-from nnjit.backends.cuda.kernels.parts import is_last_block
+from nnjit.backends.cuda.threads import inline, is_last_block
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 

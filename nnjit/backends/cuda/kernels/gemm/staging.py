@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from numpy import float32, int32, uint32
 
 from nnjit.backends.cuda import ptx
+from nnjit.backends.cuda.threads import inline
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array
 
@@ -26,8 +27,6 @@ STEP = BANDS * QUAD
 SKEW = 8
 ENTRY = 2  # words: an offset and a place
 ZERO = float32(0)
-
-inline = cuda.jit(device=True, forceinline=True)
 
 
 class Operand(NamedTuple):

@@ -13,7 +13,7 @@ from nnjit.backends.cuda.device import CudaDevice
 from nnjit.backends.cuda.kernels.gemm import packed
 from nnjit.backends.cuda.kernels.gemm.kernel import most_crews, shared_bytes
 from nnjit.backends.cuda.kernels.gemm.matrices import Product, covering
-from nnjit.backends.cuda.kernels.gemm.packing import STRIP, slices_in_a_step
+from nnjit.backends.cuda.kernels.gemm.packing import STRIP
 from nnjit.backends.cuda.kernels.gemm.splits import FAN_IN, nodes_in_tree
 from nnjit.backends.cuda.kernels.gemm.staging import STEP
 from nnjit.backends.cuda.program import MAX_GRID
@@ -84,15 +84,14 @@ def _tree_cycles(side: int, splits: int) -> float:
 
 
 def _packed_cycles(product: Product, precision: str, device: CudaDevice) -> float:
-    sections, stages = product.left.outer.lengths, packed.stages_for(len(product.left.depth.offsets), precision)
-    depth = stages * packed.STAGE_SLICES // slices_in_a_step(precision) * STEP  # as it is filled out
-    down, across = covering(int(sections[0]), packed.ROWS), covering(product.columns, packed.COLUMNS)
-    indices = down * packed.ROWS, across * packed.COLUMNS
-    is_one_matrix = len(sections) == product.groups == 1
-    fits = 0 < sum(indices) * depth <= MOST_PACKED_FLOATS and max(indices) <= MAX_GRID[1] * STRIP
-    if not (is_one_matrix and fits and device.compute_capability >= (8, 0)):
+    depths = covering(product.left.depth.lengths, packed.stage_depth(precision)) * packed.stage_depth(precision)
+    down, across = covering(product.left.outer.lengths, packed.ROWS), covering(product.columns, packed.COLUMNS)
+    rows, columns = int(down.sum()) * packed.ROWS, across * packed.COLUMNS
+    floats = rows * int(depths.max()) + columns * int(depths.sum())
+    fits = 0 < floats <= MOST_PACKED_FLOATS and rows > 0 and max(rows, columns) <= MAX_GRID[1] * STRIP
+    if not (product.groups == 1 and fits and device.compute_capability >= (8, 0)):
         return math.inf
-    products = packed.ROWS * packed.COLUMNS * (depth + OVERHEAD_STEPS * STEP)
-    multiplying = covering(down * across, device.multiprocessors) * products / PRODUCTS_PER_CYCLE[precision]
-    packing = 2 * LAUNCH_CYCLES + sum(indices) * depth / (PACKED_FLOATS_PER_CYCLE * device.multiprocessors)
+    products = packed.ROWS * packed.COLUMNS * (np.average(depths, weights=down) + OVERHEAD_STEPS * STEP)
+    multiplying = covering(down.sum() * across, device.multiprocessors) * products / PRODUCTS_PER_CYCLE[precision]
+    packing = 2 * LAUNCH_CYCLES + floats / (PACKED_FLOATS_PER_CYCLE * device.multiprocessors)
     return multiplying / PACKED_EFFICIENCY + packing
