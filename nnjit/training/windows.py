@@ -27,7 +27,8 @@ class GpuWindow:
     """Two buffers behind one pointer: the next chunk is copied to the spare one while the steps read the other."""
 
     def __init__(self, spec: Spec, device: str) -> None:
-        self._gpu: Any = open_device(device)
+        gpu: Any = open_device(device)
+        self._gpu = gpu
         self._ref, self._indirect = Ref("data", spec), self._gpu.indirect(spec.nbytes)
         self._shown, self._spare = (self._gpu.empty(spec.shape, spec.dtype) for _ in range(2))
         STORE.borrow(self._ref, device, self._indirect)

@@ -73,7 +73,7 @@ def nested(seed, devices):
 def test_graphs_with_state(cuda, monkeypatch):
     watch = Watch(monkeypatch)
     settings(max_examples=200)(given(programs(("cpu", cuda)))(lambda program: watch.check(program)))()
-    idle = {"sum_before_unpooling", "join_moments", "hoist_invariants"}  # no pooling, batch norms or loops here
+    idle = {"sum_before_unpooling", "join_moments", "join_bias_gradients", "hoist_invariants"}  # no layers or loops
     assert all(watch.changes[name] >= 5 for name in PASSES - idle), watch.changes
 
 

@@ -23,7 +23,9 @@ def floats(*shape):
 
 
 def momentum_case(*shapes):
-    return Case(MOMENTUM, [np.asarray(floats()), *(np.asarray(floats(*shape) + n) for shape in shapes for n in range(3))])
+    return Case(
+        MOMENTUM, [np.asarray(floats()), *(np.asarray(floats(*shape) + n) for shape in shapes for n in range(3))]
+    )
 
 
 def linear_passes(rows, inputs, outputs, make=floats):

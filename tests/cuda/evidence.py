@@ -5,12 +5,10 @@ import contextlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
 from nnjit.ops.attention import Attention, AttentionGradient
-from nnjit.ops.dense import Linear
 from nnjit.ops.group_norm import GroupNorm, GroupNormGradients
 from nnjit.ops.layer_norm import LayerNorm, LayerNormInputGradient
 from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Moments
@@ -19,7 +17,6 @@ from nnjit.ops.recurrent import Recurrent, RecurrentGradient
 from nnjit.ops.reduce import Reduce, SquaredNorm
 from nnjit.ops.softmax import Softmax
 from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy
-from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.testing import Case
 from nnjit.testing.comparison import run
 from tests import gpu_rig
@@ -41,7 +38,7 @@ class Subject(NamedTuple):
 
 
 def products(side):
-    *passes, weight_gradient = linear_passes(*[256 if side == PACKED else side] * 3)
+    *passes, weight_gradient = linear_passes(*[256 if side == PACKED else 128] * 3)
     return [*passes, with_bias(weight_gradient)]
 
 
@@ -96,8 +93,8 @@ SUBJECTS = {
     "batch norm, input gradient": Subject("input_gradient", norm(BatchNormInputGradient(0.1), 2, 6)),
     "layer norm": Subject("layer_norm_forward", norm(LayerNorm(0.1), 1, 2, ROWS, 512)),
     "layer norm, gradient": Subject("layer_norm_backward", norm(LayerNormInputGradient(0.1), 2, 1, ROWS, 512)),
-    "group norm": Subject("normalize_groups", norm(GroupNorm(8, 0.1), 1, 2)),
-    "group norm, gradients": Subject("group_gradients", norm(GroupNormGradients(8, 0.1), 2, 1)),
+    "group norm": Subject("group_norm_forward", norm(GroupNorm(8, 0.1), 1, 2)),
+    "group norm, gradients": Subject("group_norm_backward", norm(GroupNormGradients(8, 0.1), 2, 1)),
     "softmax": Subject("softmax_by_team", lambda: [Case(Softmax(1, False), [floats(*ROWS)])]),
     "cross-entropy": Subject("cross_entropy", lambda: [Case(SoftmaxCrossEntropy(), [floats(*ROWS), np.arange(16)])]),
     "sum": Subject("sum_columns", lambda: [Case(Reduce("sum", (axis,)), [floats(512, 512)]) for axis in (0, 1)]),
@@ -112,12 +109,16 @@ class Evidence(NamedTuple):
     registers: int
     local_bytes: int  # spills, and local arrays that did not become registers
     occupancy: float
-    arithmetic: float | None  # as a share of the main loop
+    arithmetic: float  # as a share of the main loop
     lines: dict[str, collections.Counter]  # as `traffic.by_line` gives them
 
     @property
     def total(self):
         return sum(self.lines.values(), collections.Counter())
+
+    def excess(self, kind):
+        """The sectors that its loads or its stores take, over the fewest that they could."""
+        return self.total[f"{kind} sectors"] / self.total[f"fewest {kind} sectors"]
 
 
 def evidence_for(subject):
@@ -139,31 +140,29 @@ def evidence_for(subject):
 
 
 def occupancy(threads, registers, shared_bytes):
-    """The share of a multiprocessor's warps that can be resident. Each of its quarters gives out registers by eights."""
+    """The share of a multiprocessor's warps that can be resident. Each quarter gives out registers by eights."""
     warps, by_registers = -(-threads // 32), 4 * (REGISTERS // 4 // (-(-registers // 8) * 8 * 32))
     blocks = min(BLOCKS, min(WARPS, by_registers) // warps, SHARED_BYTES // (shared_bytes + RESERVED_SHARED_BYTES))
     return blocks * warps / WARPS
 
 
-def loops_of(sass):
-    """The opcodes between each backward branch and its target."""
+def arithmetic_share(sass):
+    """The share of FMAs and MMAs in the main loop, which of the innermost loops has most of them."""
     lines = re.findall(r"(?m)^(\.L_x_\d+):|\*/\s+(?:@\S+ )?([A-Z]\w*)(?:.*`\((\.L_x_\d+)\))?", sass)
     labels, opcodes, targets = zip(*lines, strict=True)
-    spans = [(labels.index(target), end + 1) for end, target in enumerate(targets) if target in labels and target]
-    return [list(filter(None, opcodes[start:end])) for start, end in spans if start < end]
-
-
-def arithmetic_share(sass):
-    """That of the main loop: the shortest with at least half as many FMAs and MMAs as any has. None if none has any."""
-    counts = [(sum(map(loop.count, ARITHMETIC)), len(loop)) for loop in loops_of(sass)]
-    most = max((count for count, _ in counts), default=0)
-    length, count = min(((length, count) for count, length in counts if 2 * count >= most), default=(0, 0))
-    return count / length if most else None
+    branches = [(labels.index(target), end) for end, target in enumerate(targets) if target and target in labels]
+    # The rarely taken ends of a kernel branch back too, but they follow its exit.
+    loops = [(start, end) for start, end in branches if start < end and "EXIT" not in opcodes[start:end]]
+    innermost = [(start, end) for start, end in loops if not any(start < a and b < end for a, b in loops)]
+    bodies = [list(filter(None, opcodes[start : end + 1])) for start, end in innermost]
+    count, length = max(((sum(map(body.count, ARITHMETIC)), len(body)) for body in bodies), default=(0, 1))
+    return count / length
 
 
 def table():
-    yield "| Kernel | Registers | Local bytes | Occupancy | Arithmetic | Conflicts a request | Sectors a request | Sectors over the fewest |"
-    yield "|---" * 8 + "|"
+    titles = "Kernel", "Registers", "Local bytes", "Occupancy", "Arithmetic", "Conflicts", "Sectors", "Loads", "Stores"
+    yield f"| {' | '.join(titles)} |"
+    yield "|---" * len(titles) + "|"
     for name, subject in SUBJECTS.items():
         found = evidence_for(subject)
         total = found.total
@@ -172,10 +171,10 @@ def table():
             found.registers,
             found.local_bytes,
             f"{found.occupancy:.0%}",
-            "" if found.arithmetic is None else f"{found.arithmetic:.0%}",
-            f"{total['conflicts'] / total['shared requests']:.2f}" if total["shared requests"] else "",
-            f"{total['sectors'] / total['global requests']:.1f}",
-            f"{total['sectors'] / total['fewest sectors']:.2f}",
+            f"{found.arithmetic:.0%}",
+            f"{total['conflicts'] / total['shared requests']:.1f}" if total["shared requests"] else "",
+            f"{total['load sectors'] / total['load requests']:.1f}",
+            *(f"{found.excess(kind):.2f}" for kind in ("load", "store")),
         )
         yield f"| {' | '.join(map(str, cells))} |"
 

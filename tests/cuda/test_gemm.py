@@ -17,10 +17,8 @@ from nnjit.backends.registry import CHAINS, Call, choose
 from nnjit.compiler.settings import PRECISIONS
 from nnjit.graph import Node, Spec, placeholder
 from nnjit.ops.activation import RELU
-from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
-from nnjit.ops.dense import Linear, LinearInputGradient, LinearWeightGradient
+from nnjit.ops.dense import Linear
 from nnjit.ops.matrix_product import Matmul
-from nnjit.ops.window import Window
 from nnjit.testing import Case, cases
 from nnjit.testing.comparison import run
 from nnjit.testing.table import ROWS
@@ -31,7 +29,7 @@ from tests.cuda.gates import as_rounded, compile_gate, run_both_ways
 
 pytest.importorskip("numba_cuda")
 from nnjit.backends.cuda.kernels.gemm import launch, matrices, ops, tiling
-from nnjit.backends.cuda.kernels.gemm.kernel import most_crews, shared_bytes
+from nnjit.backends.cuda.kernels.gemm.kernel import shared_bytes
 from nnjit.backends.cuda.kernels.gemm.splits import nodes_in_tree
 
 every_side = pytest.mark.parametrize("side", tiling.SIDES)
@@ -49,9 +47,11 @@ def spying(owner, name):
 
 def assert_right(case, precision="full"):
     with compile_gate(precision=precision), spying(ops, "launch_product") as launched:
-        [actual] = run_both_ways(case, precision=precision)
+        actual, *dbias = run_both_ways(case, precision=precision)
     assert launched.called, "a portable kernel took the case"
-    assert_close(actual, *run(as_rounded(case, precision), "reference"))
+    assert_close(actual, run(as_rounded(case, precision), "reference")[0])
+    for total in dbias:  # which is never rounded
+        assert_close(total, run(case, "reference")[1])
 
 
 def choice_for(case, precision="full"):
@@ -60,7 +60,7 @@ def choice_for(case, precision="full"):
 
 
 def is_tuned(case):
-    return not isinstance(case.op, Matmul) or choice_for(case).kernel.tuned
+    return choice_for(case).kernel.name == "tiled_product"
 
 
 # Results.
@@ -79,7 +79,7 @@ def test_several_tiles_with_ragged_edges(cuda, precision, side, splits, crews):
         *conv_passes(3, 3, 5, (11, 14), (4, 3), stride=(2, 1), padding="same", dilation=(1, 2)),
     ]
     with tiled(side, splits, crews), spying(matrices.Matrix, "access") as access:
-        for case in in_quads + in_singles:
+        for case in *in_quads, *in_singles, *map(with_bias, in_quads[2::3] + in_singles[2::3]):
             assert_right(case, precision)
     ways = {matrices.Matrix.access(*call.args) for call in access.call_args_list}
     assert ways == set(itertools.product([False, True], repeat=2))
@@ -112,7 +112,8 @@ def test_full_precision_keeps_every_bit(cuda):
 
 def test_more_splits_than_steps(cuda):
     with tiled(32, 48, 2):
-        for case in conv_passes(2, 4, 6, (5, 6), 3, padding=1):
+        passes = conv_passes(2, 4, 6, (5, 6), 3, padding=1)
+        for case in *passes, with_bias(passes[2]):
             assert_right(case)
 
 
@@ -129,8 +130,28 @@ def test_splits_add_up_through_every_level_and_again_in_the_next_run(cuda, split
 def test_packed_operands(cuda, precision):
     """The depths give fewer stages than shared memory holds, and more, and an odd number of slices."""
     with tiled(PACKED):
-        for case in *linear_passes(133, 7, 261), *conv_passes(2, 4, 6, (9, 8), 3, padding=1)[::2]:
+        passes = conv_passes(2, 4, 6, (9, 8), 3, padding=1)
+        for case in *linear_passes(133, 7, 261), *passes[::2], with_bias(passes[2]):
             assert_right(case, precision)
+
+
+@pytest.mark.parametrize("precision", ["bf16", *(pytest.param(p, marks=pytest.mark.full) for p in ("full", "tf32"))])
+def test_packed_operands_with_sections(cuda, precision):
+    """A stack, and an input gradient whose sections have unlike depths, one of them none."""
+    stack = Case(Matmul(), [floats(3, 130, 40), floats(3, 40, 9)])
+    with tiled(PACKED):
+        for case in stack, conv_passes(2, 4, 20, (7, 5), (3, 1), stride=2)[1]:
+            assert_right(case, precision)
+
+
+def test_float64_in_several_tiles_and_parts(cuda):
+    def doubles(*shape):
+        return np.random.default_rng(shape).standard_normal(shape)
+
+    passes = *linear_passes(150, 300, 70, doubles), *conv_passes(3, 6, 10, (9, 8), 3, padding=1, groups=2, make=doubles)
+    for case in *passes, Case(Matmul(), [doubles(3, 70, 130), doubles(3, 130, 9)]):
+        assert choice_for(case).kernel.name == "tiled_float64_product"
+        assert_close(*run_both_ways(case), *run(case, "reference"))
 
 
 def test_a_stack_whose_factors_broadcast_and_are_transposed(cuda):
@@ -283,9 +304,9 @@ def test_a_weight_gradient_is_one_launch(cuda, batch, is_split):
     assert (grid[1] > 1) == is_split
 
 
-def tiling_for(rows, columns, depth, precision, capability=(9, 0), shared=227 << 10):
+def tiling_for(rows, columns, depth, precision, capability=(9, 0), shared=227 << 10, stack=1):
     def matrix(outer):
-        outer_axis, depth_axis = (matrices.Axis(*[np.arange(n)] * 3, np.array([n])) for n in (outer, depth))
+        outer_axis, depth_axis = (matrices.Axis(*[np.arange(n)] * 3, np.full(stack, n)) for n in (outer, depth))
         return matrices.Matrix(None, outer_axis, depth_axis, 0)
 
     card = SimpleNamespace(multiprocessors=132, compute_capability=capability, shared_bytes=shared)
@@ -295,6 +316,8 @@ def tiling_for(rows, columns, depth, precision, capability=(9, 0), shared=227 <<
 @every_precision
 def test_the_tiling_follows_the_shape(precision):
     assert tiling_for(4096, 4096, 4096, precision) is None, "a large product is packed"
+    assert tiling_for(2048, 2048, 2048, precision, stack=4) is None, "and so is a stack of them"
+    assert tiling_for(64, 64, 32, precision, stack=64) is not None
     assert tiling_for(4096, 4096, 4096, precision, capability=(7, 5)) == (128, 1, 1)
     assert tiling_for(100_000, 64, 576, precision) == (64, 1, 1)
     assert tiling_for(32, 16, 16, precision) == (32, 1, 1)
@@ -320,7 +343,7 @@ def test_a_tiling_takes_bounded_memory(precision, rows, columns, depth):
 def test_the_order_of_each_chain(cuda):
     open_device()
     for op_type in ops.LAYOUTS:
-        first, second, last = (kernel.name for kernel in CHAINS[op_type, "cuda"])
+        first, second, *_, last = (kernel.name for kernel in CHAINS[op_type, "cuda"])
         assert (first, second, last.partition("_")[0]) == ("tensor_core_product", "tiled_product", "portable")
 
 
@@ -334,22 +357,21 @@ def test_a_card_without_tensor_cores_computes_in_full_and_says_why(rig):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (Case(Linear(), [np.ones((2, 3)), np.ones((4, 3))]), "takes float32, not float64"),
         (linear_passes(2**16, 1, 2**15, unfilled)[0], "past its 32-bit indices"),
         (conv_passes(1, 1, 1, (9_000, 9_000), 1, make=unfilled)[0], "padded images of up to"),
         (conv_passes(1, 2**17, 2**16, (1, 1), 1, groups=2**16, make=unfilled)[2], "up to 65,535 groups"),
         (conv_passes(1, 4, 64, (1, 2_000), (1, 512), make=unfilled)[1], "tables of 16,777,216 entries"),
         (Case(Matmul(), [unfilled(2**15, 128, 1), unfilled(2**15, 1, 1)]), "tables of 8,388,608 entries"),
     ],
-    ids=["float64", "elements", "pixels", "groups", "taps", "matrices"],
+    ids=["elements", "pixels", "groups", "taps", "matrices"],
 )
 def test_what_no_tuned_kernel_takes(cuda, case, reason):
     kernel, passed_over = choice_for(case, "tf32")
     assert not kernel.tuned
-    assert [reason in objection for objection in passed_over] == [True, True]
+    assert [reason in objection for objection in passed_over[:2]] == [True, True]
 
 
-def test_depthwise_convolution_is_tiled_only_when_it_must_round(cuda):
+def test_several_filters_for_each_channel_are_tiled_only_when_they_must_round(cuda):
     for case in conv_passes(2, 8, 16, (5, 6), 3, groups=8):
-        assert "groups of one channel" in choice_for(case).passed_over[-1]
+        assert "groups of one channel" in choice_for(case).passed_over[1]
         assert_right(case, "bf16")

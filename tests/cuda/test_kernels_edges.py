@@ -13,18 +13,19 @@ from nnjit.backends.device import Settings
 from nnjit.backends.registry import CHAINS, Call, choose
 from nnjit.graph import Node, Spec, constant, placeholder
 from nnjit.ops.attention import Attention, AttentionGradient
-from nnjit.ops.conv import Conv2dWeightGradient
+from nnjit.ops.conv import Conv2d, Conv2dInputGradient, Conv2dWeightGradient
 from nnjit.ops.dense import LinearWeightGradient
 from nnjit.ops.elementwise import Map, Update
 from nnjit.ops.group_norm import GroupNorm
 from nnjit.ops.index import TakeGradient
-from nnjit.ops.norm import BatchNormWeightGradients, Spread
+from nnjit.ops.norm import BatchNormWeightGradients, Moments, Spread
 from nnjit.ops.plumbing import Relayout
 from nnjit.ops.pool import MaxPool2d, MaxPool2dGradient
 from nnjit.ops.recurrent import Recurrent
 from nnjit.ops.reduce import Broadcast, Reduce, SquaredNorm
 from nnjit.ops.softmax import Softmax
 from nnjit.ops.softmax_cross_entropy import SoftmaxCrossEntropy
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.ops.window import Window
 from nnjit.scalar import Formula
 from nnjit.testing import Case
@@ -59,17 +60,53 @@ def test_a_sum_in_parts_is_right_again_in_the_next_run(cuda):
         assert_close(total(x), x.sum(1, np.float64))
 
 
-@every_kernel(Spread, BatchNormWeightGradients)
+@every_kernel(Spread, Moments, BatchNormWeightGradients)
 @pytest.mark.parametrize("shape", [(30_000, 3), (2_000, 37)])
 def test_batch_norm_over_many_rows(cuda, entry, shape):
     x = floats(*shape) + 100
     center, ones = x.mean(0), np.ones(shape[1], np.float32)
     gradients = Case(BatchNormWeightGradients(1e-5), [x - 99, x, center, 0 * ones, ones])
-    assert_passes_gates(entry, Case(Spread(), [x, center]) if entry.op_type is Spread else gradients)
+    statistics = {Spread: Case(Spread(), [x, center]), Moments: Case(Moments(), [x])}
+    assert_passes_gates(entry, statistics.get(entry.op_type, gradients))
+
+
+@pytest.mark.parametrize("rows", [70, 9_000])
+def test_moments_keep_a_variance_that_is_tiny_beside_the_mean_or_an_outlier(cuda, rows):
+    x = floats(rows, 3) * np.float32([0.01, 1, 1]) + np.float32([10_000, 0, 0])
+    x[0, 1], x[:, 2] = 1e6, np.sort(x[:, 2]) + 1000  # and the parts of the last channel have means of their own
+    center, offset, variance = run(Case(Moments(), [x]), cuda)
+    np.testing.assert_allclose(variance, x.var(0, np.float64), rtol=4e-6)
+    assert np.all(abs(center + offset.astype(np.float64) - x.mean(0, np.float64)) < 1e-6 * x.std(0, np.float64))
+
+
+@every_kernel(SquaredNorm)
+@pytest.mark.parametrize(("fault", "expected"), [(1e30, 25), (np.inf, np.nan), (np.nan, np.nan)])
+def test_an_array_that_is_only_checked_adds_nothing_unless_it_is_not_finite(cuda, entry, fault, expected):
+    case = Case(SquaredNorm(checked=2), [np.float32([3, 4]), floats(300), np.float32([1, fault])])
+    with entry.alone():
+        results = [run(case, cuda), run(case, "cpu"), run(case, "cpu", specialize=True)]
+    np.testing.assert_array_equal(results, [[expected]] * 3)
+
+
+@every_kernel(Conv2d, Conv2dInputGradient, Conv2dWeightGradient)
+@pytest.mark.parametrize(
+    "passes",
+    [
+        conv_passes(2, 12, 12, (9, 11), 3, padding=1, groups=12),
+        conv_passes(2, 8, 8, (10, 13), (2, 5), stride=(3, 2), padding="same", dilation=(2, 1), groups=8),
+        conv_passes(40, 132, 132, (8, 6), 3, stride=(1, 2), padding=1, groups=132),
+    ],
+    ids=["usual", "strided", "summed in parts"],
+)
+def test_depthwise_convolution_by_vectors_of_channels(cuda, entry, passes):
+    [case] = [case for case in passes if isinstance(case.op, entry.op_type)]
+    assert bool(entry.precisions_for(case)) == ("product" not in entry.kernel.name)
+    if entry.precisions_for(case):
+        assert_passes_gates(entry, case)
 
 
 @every_kernel(TakeGradient)
-@pytest.mark.parametrize("count", [4096, 4097])
+@pytest.mark.parametrize("count", [4096, 4097, pytest.param(65_537, marks=pytest.mark.full)])
 def test_lookups_sum_in_order_whether_or_not_runs_are_merged(cuda, entry, count):
     indices, terms = np.random.default_rng(0).integers(-9, 9, count), floats(count, 2)
     expected = np.zeros((9, 2), np.float32)
@@ -196,6 +233,7 @@ SUMS_OF_NOTHING = {
     Reduce: Case(Reduce("sum", (1,)), [floats(3, 0, 2)]),
     SquaredNorm: Case(SquaredNorm(), [floats(0), floats(2, 0)]),
     LinearWeightGradient: Case(LinearWeightGradient(), [floats(0, 3), floats(0, 5)]),
+    WeightAndBiasGradients: Case(WeightAndBiasGradients(LinearWeightGradient()), [floats(0, 3), floats(0, 5)]),
     Conv2dWeightGradient: Case(
         Conv2dWeightGradient(Window.over((4, 4), 3, 1, 0, 1), 1), [floats(0, 5, 2, 2), floats(0, 3, 4, 4)]
     ),
@@ -223,8 +261,9 @@ def test_a_grid_smaller_than_the_array_covers_it(rig, monkeypatch):
         (Case(Reduce("sum", (0,)), [floats(128, 256)]), 1),
         (Case(Reduce("sum", (0,)), [floats(50_000, 32)]), 1),
         (Case(TakeGradient(0, False, 50), [floats(4096, 3), np.arange(4096) % 50]), 2),
+        (Case(TakeGradient(0, False, 50), [floats(20_000, 3), np.arange(20_000) % 50]), 3),
     ],
-    ids=["update", "squared norm", "short columns", "long columns", "embedding"],
+    ids=["update", "squared norm", "short columns", "long columns", "embedding", "long embedding"],
 )
 def test_number_of_launches(rig, case, launches):
     with rig.counting() as counts:
@@ -235,15 +274,15 @@ def test_number_of_launches(rig, case, launches):
 @pytest.mark.parametrize(
     ("workload", "launches"),
     {
-        "tiny": 22,
-        "mlp": 22,
-        "lenet": 37,
-        "cnn": 33,
-        "wide": 22,
-        "resnet": 128,
-        "lstm": 32,
-        "gpt": 111,
-        "unet": 80,
+        "tiny": 13,
+        "mlp": 13,
+        "lenet": 26,
+        "cnn": 23,
+        "wide": 13,
+        "resnet": 76,
+        "lstm": 25,
+        "gpt": 97,
+        "unet": 69,
     }.items(),
 )
 def test_a_training_step_is_one_graph_of_so_many_launches(rig, workload, launches):

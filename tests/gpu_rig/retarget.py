@@ -21,7 +21,8 @@ CHECK = re.compile(r'call void @"check\.(\w+) at ([^"]*)"\((.*)\)')
 VECTOR_ACCESS = re.compile(r'(?m)^.* (?:load|store) <\d+ x \w+>.*\* (%"[^"]+"), align (\d+)$')
 SLOT = re.compile(r'\s*(%"[^"]+") = (?:alloca|getelementptr (?:inbounds )?[{\[])')
 ACCESS = re.compile(
-    r'.*\b(?:load|store) (?:<(?P<count>\d+) x )?(?P<element>float|double|i8|i32|i64)>?[ ,].*\* (?P<pointer>%"[^"]+")(?:, align \d+)?$'
+    r".*\b(?:load|(?P<store>store)) (?:<(?P<count>\d+) x )?(?P<element>float|double|i8|i32|i64)>?[ ,]"
+    r'.*\* (?P<pointer>%"[^"]+")(?:, align \d+)?$'
 )
 
 DECLARATIONS = """
@@ -29,7 +30,7 @@ DECLARATIONS = """
 @emu_thread = external global ptr
 @emu_shared = external global i8
 declare i32 @emu_barrier(i32, i32)
-declare void @emu_access(i64, i32, i32)
+declare void @emu_access(i64, i32, i32, i32)
 declare void @emu_alone(ptr)
 declare void @emu_together(ptr, i32)
 declare void @emu_check_allocated(i64, i64, i32)
@@ -112,14 +113,14 @@ class Retargeted:
                 slots.add(slot[1])
             if check := CHECK.search(line):
                 self.sites.append(check[2])
-            site = len(self.sites) - 1
+            site = max(len(self.sites) - 1, 0)
             if (access := ACCESS.match(line)) and access["pointer"] not in slots:
-                nbytes = int(access["count"] or 1) * _bytes_of(access["element"])
+                nbytes, is_store = int(access["count"] or 1) * _bytes_of(access["element"]), int(bool(access["store"]))
                 yield f"  %logged.{number} = ptrtoint ptr {access['pointer']} to i64"
-                yield f"  call void @emu_access(i64 %logged.{number}, i32 {nbytes}, i32 {max(site, 0)})"
+                yield f"  call void @emu_access(i64 %logged.{number}, i32 {nbytes}, i32 {site}, i32 {is_store})"
             if "cp.async.cg" in line:
                 for address in GPU_CALL.search(line)["args"].split(", "):
-                    yield f"  call void @emu_access({address}, i32 16, i32 {site})"
+                    yield f"  call void @emu_access({address}, i32 16, i32 {site}, i32 0)"
             yield line
 
     def _check(self, match):

@@ -7,12 +7,13 @@ access in one round of a loop and make it in a later one.
 
 import collections
 import ctypes
+from functools import partial
 
 import numpy as np
 
 ACCESS = np.dtype(
     [("address", "i8"), ("instruction", "i8")]
-    + [(name, "u4") for name in ("interval", "thread", "bytes", "is_shared", "site", "unused")]
+    + [(name, "u4") for name in ("interval", "thread", "bytes", "is_shared", "site", "is_store")]
 )
 WARP, BANKS, WORD, SECTOR = 32, 32, 4, 32
 
@@ -29,14 +30,19 @@ def by_line(accesses, sites):
     """A `Counter` for each line of Python, with:
 
     shared requests, conflicts: a conflict is a pass through the banks beyond those that the width of the access needs.
-    global requests, sectors, fewest sectors: the fewest are those that the same bytes would take if they lay together.
+    load requests, load sectors, fewest load sectors, and the same for stores: of global memory. The fewest sectors are
+        those that the same bytes would take if they lay together.
     """
     costs = collections.defaultdict(collections.Counter)
-    for site in np.unique(accesses["site"]):
-        for is_shared, cost in (True, _in_banks), (False, _in_sectors):
-            own = accesses[(accesses["site"] == site) & (accesses["is_shared"] == is_shared)]
-            if len(own):
-                costs[sites[site]].update(cost(own, _requests(own)))
+    is_shared, is_store = accesses["is_shared"] != 0, accesses["is_store"] != 0
+    for is_of_kind, cost in (
+        (is_shared, _in_banks),
+        (~is_shared & ~is_store, partial(_in_sectors, "load")),
+        (~is_shared & is_store, partial(_in_sectors, "store")),
+    ):
+        for site in np.unique(accesses["site"][is_of_kind]):
+            own = accesses[is_of_kind & (accesses["site"] == site)]
+            costs[sites[site]].update(cost(own, _requests(own)))
     return costs
 
 
@@ -72,11 +78,11 @@ def _in_banks(accesses, requests):
     return {"shared requests": int(requests.max() + 1), "conflicts": int((crowds.max(1) - 1).sum())}
 
 
-def _in_sectors(accesses, requests):
+def _in_sectors(kind, accesses, requests):
     distinct = _first_of_each(requests, accesses["address"])
     wanted_bytes = np.bincount(requests[distinct], accesses["bytes"][distinct])
     return {
-        "global requests": len(wanted_bytes),
-        "sectors": len(_first_of_each(requests, accesses["address"] // SECTOR)),
-        "fewest sectors": int(np.ceil(wanted_bytes / SECTOR).sum()),
+        f"{kind} requests": len(wanted_bytes),
+        f"{kind} sectors": len(_first_of_each(requests, accesses["address"] // SECTOR)),
+        f"fewest {kind} sectors": int(np.ceil(wanted_bytes / SECTOR).sum()),
     }

@@ -24,7 +24,7 @@ def _share_of_the_block(count: int) -> range:
 
 
 @inline
-def thread_in_the_block() -> int:
+def thread_in_the_block() -> np.int64:
     return np.int64(cuda.threadIdx.x)
 
 

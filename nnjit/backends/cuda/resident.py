@@ -200,7 +200,7 @@ def _maker(arguments: Group) -> Any:
 
 
 @inline
-def _played_thread() -> int:
+def _played_thread() -> np.int64:
     return np.int64(cuda.shared.array(0, np.uint32, alignment=VECTOR)[cuda.threadIdx.x])
 
 

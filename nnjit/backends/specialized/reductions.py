@@ -65,9 +65,8 @@ def squared_norm(source: Source, call: Call) -> None:
     for array, scale in zip(map(flat, call.inputs), call.op.scales(len(call.inputs)), strict=True):
         sums.append(total := source.let("total", zero))
         with source.loops(array.size) as [i]:
-            source.line(
-                f"{total} = added({total}, {source.at(array, i)} {'*' if scale else '-'} {source.at(array, i)})"
-            )
+            x = source.at(array, i)
+            source.line(f"{total} = added({total}, {x} {'*' if scale else '-'} {x})")
     source.line(f"{source.at(call.output)} = {' + '.join(sums)}")
 
 

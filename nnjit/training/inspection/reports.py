@@ -7,8 +7,8 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
-from nnjit.backends.devices import open_device
 from nnjit.backends.device import Settings
+from nnjit.backends.devices import open_device
 from nnjit.compiler.binding import Binding
 from nnjit.compiler.engine import Engine, NativeEngine
 from nnjit.compiler.memory import plan_memory

@@ -10,6 +10,7 @@ from nnjit.backends.cuda.kernels.grid import ceil_divide, launch_over, split
 from nnjit.backends.cuda.kernels.parts import Parts, complete, hand_in, launch_sums, my_terms
 from nnjit.backends.cuda.kernels.scalar import sqrt
 from nnjit.backends.cuda.kernels.team import Team, my_place, team_sum
+from nnjit.backends.cuda.kernels.vectors import ACCESSES, lanes_for
 from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.threads import THREADS, device_function, my_share
 from nnjit.backends.cuda.toolkit import cuda
@@ -19,7 +20,7 @@ from nnjit.backends.registry import Call, any_formula, kernel
 from nnjit.backends.strides import as_rows
 from nnjit.ops.norm import BatchNorm, BatchNormInputGradient, BatchNormWeightGradients, Moments, Spread
 
-ROWS_EACH = 4  # for a thread, which works out its channel's factors once for all of them
+ROWS_EACH = 8  # for a thread, which works out its channels' factors once for all of them
 
 
 @device_function
@@ -115,60 +116,71 @@ def team_batch_norm_weight_gradients(program: CudaProgram, call: Call) -> None:
     launch_sums(program, weight_gradients, (1, *x.shape), 2, x.dtype, cotangent, x, tuple(vectors), eps)
 
 
-@device_function
-def within_channel(first: int, spacing: int, channels: int, size: int) -> tuple[int, range]:
-    """The channel of the element at `first`, and the places of that element and of every `spacing`-th after it."""
-    return split(first, channels)[1], range(first, size, spacing)
-
-
-def _launch(program: CudaProgram, call: Call, kernel_for: Callable[[Finish], Kernel], *args: Any) -> None:
+def _launch(program: CudaProgram, call: Call, kernel_for: Callable[[int, Finish], Kernel], *args: Any) -> None:
     """Launch `kernel(*args, output, spacing, extras)`, where threads share out the first `spacing` elements."""
-    output, (finish, extras) = as_rows(call)[-1], finishing(call.epilogue, call.output.dtype)
+    *_, output = arrays = as_rows(call)
+    lanes, (finish, extras) = lanes_for(program, *arrays), finishing(call.epilogue, output.dtype)
     spacing = ceil_divide(len(output), ROWS_EACH) * output.shape[1]
-    launch_over(program, kernel_for(finish), spacing, *args, output.reshape(-1), spacing, extras)
+    launch_over(program, kernel_for(lanes, finish), spacing // lanes, *args, output.reshape(-1), spacing, extras)
 
 
 @functools.cache
-def _normalize_kernel(finish: Finish) -> Kernel:
+def _normalize_kernel(lanes: int, finish: Finish) -> Kernel:
+    load, store = ACCESSES[lanes]
+
     @cuda.jit
     def normalize(x: Array, vectors: tuple, eps: float, y: Array, spacing: int, extras: tuple) -> None:
-        center, offset, variance, weight, bias = vectors
-        for first in my_share(spacing):
-            channel, places = within_channel(first, spacing, len(center), y.size)
-            near, rest, shift = center[channel], offset[channel], bias[channel]
-            scale = weight[channel] / sqrt(variance[channel] + eps)
-            for place in places:
-                y[place] = finish((x[place] - near - rest) * scale + shift, place, extras)
+        scale, results = cuda.local.array(lanes, y.dtype), cuda.local.array(lanes, y.dtype)
+        for vector in my_share(spacing // lanes):
+            channel = split(vector * lanes, len(vectors[0]))[1]
+            center, offset, variance = load(vectors[0], channel), load(vectors[1], channel), load(vectors[2], channel)
+            weight, bias = load(vectors[3], channel), load(vectors[4], channel)
+            for i in range(lanes):
+                scale[i] = weight[i] / sqrt(variance[i] + eps)
+            for place in range(vector * lanes, y.size, spacing):
+                values = load(x, place)
+                for i in range(lanes):
+                    results[i] = finish((values[i] - center[i] - offset[i]) * scale[i] + bias[i], place + i, extras)
+                store(y, place, results)
 
     return normalize
 
 
 @kernel(BatchNorm, "cuda", layouts=channels_last, fuses=any_formula)
-def portable_batch_norm(program: CudaProgram, call: Call) -> None:
+def vector_batch_norm(program: CudaProgram, call: Call) -> None:
     x, *vectors, _ = as_rows(call)
     _launch(program, call, _normalize_kernel, x.reshape(-1), tuple(vectors), x.dtype.type(call.op.eps))
 
 
 @functools.cache
-def _input_gradient_kernel(finish: Finish) -> Kernel:
+def _input_gradient_kernel(lanes: int, finish: Finish) -> Kernel:
+    load, store = ACCESSES[lanes]
+
     @cuda.jit
     def input_gradient(
         cotangent: Array, x: Array, vectors: tuple, eps: float, rows: float, dx: Array, spacing: int, extras: tuple
     ) -> None:
-        center, offset, variance, weight, dweight, dbias = vectors
-        for first in my_share(spacing):
-            channel, places = within_channel(first, spacing, len(center), dx.size)
-            near, rest, std = center[channel], offset[channel], sqrt(variance[channel] + eps)
-            slope, level, scale = dweight[channel] / (std * rows), dbias[channel] / rows, weight[channel] / std
-            for place in places:
-                explained = (x[place] - near - rest) * slope + level
-                dx[place] = finish((cotangent[place] - explained) * scale, place, extras)
+        own = cuda.local.array((4, lanes), dx.dtype)
+        slope, level, scale, results = own[0], own[1], own[2], own[3]
+        for vector in my_share(spacing // lanes):
+            channel = split(vector * lanes, len(vectors[0]))[1]
+            center, offset, variance = load(vectors[0], channel), load(vectors[1], channel), load(vectors[2], channel)
+            weight, dweight, dbias = load(vectors[3], channel), load(vectors[4], channel), load(vectors[5], channel)
+            for i in range(lanes):
+                std = sqrt(variance[i] + eps)
+                slope[i], level[i], scale[i] = dweight[i] / (std * rows), dbias[i] / rows, weight[i] / std
+            for place in range(vector * lanes, dx.size, spacing):
+                values, cotangents = load(x, place), load(cotangent, place)
+                for i in range(lanes):
+                    explained = (values[i] - center[i] - offset[i]) * slope[i] + level[i]
+                    results[i] = finish((cotangents[i] - explained) * scale[i], place + i, extras)
+                store(dx, place, results)
 
     return input_gradient
 
 
 @kernel(BatchNormInputGradient, "cuda", layouts=channels_last, fuses=any_formula)
-def portable_batch_norm_input_gradient(program: CudaProgram, call: Call) -> None:
+def vector_batch_norm_input_gradient(program: CudaProgram, call: Call) -> None:
     cotangent, x, *vectors, _ = as_rows(call)
     eps, rows = x.dtype.type(call.op.eps), x.dtype.type(len(x))
     _launch(program, call, _input_gradient_kernel, cotangent.reshape(-1), x.reshape(-1), tuple(vectors), eps, rows)

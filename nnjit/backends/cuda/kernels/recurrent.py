@@ -7,12 +7,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from numpy import uint32
+
+from nnjit.backends.cuda import ptx
 from nnjit.backends.cuda.context import Kernel
 from nnjit.backends.cuda.device import CudaDevice
 from nnjit.backends.cuda.kernels.cells import GRADIENTS, STEPS
 from nnjit.backends.cuda.kernels.grid import ceil_divide, split
 from nnjit.backends.cuda.kernels.team import WARP, needs_whole_gpu
-from nnjit.backends.cuda.program import MAX_THREADS, CudaProgram
+from nnjit.backends.cuda.kernels.vectors import ACCESSES, lanes_for
+from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.threads import device_function
 from nnjit.backends.cuda.toolkit import cuda
 from nnjit.backends.device import Array, Settings
@@ -27,6 +31,7 @@ from nnjit.ops.reduce import Reduce
 MOST_WEIGHTS = 2**20  # every block reads them all at each step, so past this a product for each step is faster
 MOST_READS = 2**27  # and so it is past this many for the whole batch
 WIDEST = 2048  # what the first leaves for all the gates together
+MOST_THREADS = 512  # which leaves each 128 registers
 SHORTEST_SLICE = 16  # terms for a thread
 
 
@@ -55,19 +60,31 @@ def _clear(padding: Array) -> None:
         padding.flat[index] = 0
 
 
-@device_function
-def _multiply(vector: Array, matrix: Array, slices: int, partial_sums: Array) -> None:
-    """Leave `vector @ matrix` in `partial_sums`, for `_total` to read. The whole block must call it."""
-    depth, columns = matrix.shape
-    run = split(depth + slices - 1, slices)[0]
-    cuda.syncthreads()
-    for task in _mine(slices * columns):
-        slice_, column = split(task, columns)
-        total = matrix.dtype.type(0)
-        for term in range(slice_ * run, min((slice_ + 1) * run, depth)):
-            total += vector[term] * matrix[term, column]
-        partial_sums[task] = total
-    cuda.syncthreads()
+@functools.cache
+def _multiplying(lanes: int) -> Callable[[Array, Array, int, Array], None]:
+    load, store = ACCESSES[lanes]
+
+    @device_function
+    def multiply(state: Array, matrix: Array, slices: int, partial_sums: Array) -> None:
+        """Leave `state @ matrix` in `partial_sums`, for `_total` to read. The whole block must call it."""
+        depth, columns = uint32(matrix.shape[0]), uint32(matrix.shape[1])
+        run, totals = split(depth + slices - 1, slices)[0], cuda.local.array(lanes, matrix.dtype)
+        cuda.syncthreads()
+        for task in _mine(slices * columns // lanes):
+            slice_, column = split(task * lanes, columns)
+            weights = ptx.onward(matrix, column)
+            for lane in range(lanes):
+                totals[lane] = 0
+            term, end = uint32(slice_ * run), uint32(min((slice_ + 1) * run, depth))
+            while term < end:
+                factors = load(weights, uint32(term * columns))
+                for lane in range(lanes):
+                    totals[lane] += state[term] * factors[lane]
+                term = uint32(term + 1)
+            store(partial_sums, task * lanes, totals)
+        cuda.syncthreads()
+
+    return multiply
 
 
 @device_function
@@ -79,14 +96,15 @@ def _total(partial_sums: Array, slices: int, columns: int, column: int) -> Any:
 
 
 @functools.cache
-def _forward_kernel(name: CellName, most_threads: int) -> Kernel:
+def _forward_kernel(name: CellName, lanes: int) -> Kernel:
+    multiply = _multiplying(lanes)
     step, count, has_c, keeps = STEPS[name], CELLS[name].gates, CELLS[name].states > 1, CELLS[name].keeps
 
-    @cuda.jit(launch_bounds=(most_threads, 1))
+    @cuda.jit(launch_bounds=(MOST_THREADS, 1))
     def recur(
         course: Course, weight: Array, bias: Array, first: tuple, y: Array, last: tuple, residuals: tuple
     ) -> None:
-        h, partial_sums = cuda.shared.array(WIDEST, y.dtype), cuda.shared.array(WIDEST, y.dtype)
+        h, partial_sums = cuda.shared.array(WIDEST, y.dtype), cuda.shared.array(WIDEST, y.dtype, alignment=16)
         from_hidden = cuda.local.array(count, y.dtype)
         row, (hidden, width), length = cuda.blockIdx.x, weight.shape, _real_steps(course, y.shape[1])
         before, gates, kept, c = residuals[0][row], residuals[1][row], residuals[-1][row], last[-1][row]
@@ -95,7 +113,7 @@ def _forward_kernel(name: CellName, most_threads: int) -> Kernel:
             c[unit] = first[-1][min(row, len(first[-1]) - 1), unit]
         for taken in range(length):
             t = length - 1 - taken if course.reverse else taken
-            _multiply(h, weight, course.slices, partial_sums)
+            multiply(h, weight, course.slices, partial_sums)
             for unit in _mine(hidden):
                 for gate in range(count):
                     column = gate * hidden + unit
@@ -117,14 +135,15 @@ def _forward_kernel(name: CellName, most_threads: int) -> Kernel:
 
 
 @functools.cache
-def _backward_kernel(name: CellName, most_threads: int) -> Kernel:
+def _backward_kernel(name: CellName, lanes: int) -> Kernel:
+    multiply = _multiplying(lanes)
     gradient, count, has_c = GRADIENTS[name], CELLS[name].gates, CELLS[name].states > 1
 
-    @cuda.jit(launch_bounds=(most_threads, 1))
+    @cuda.jit(launch_bounds=(MOST_THREADS, 1))
     def recur_back(
         course: Course, weight: Array, dy: Array, dlast: tuple, residuals: tuple, dproducts: tuple, dfirst: tuple
     ) -> None:
-        dgates, partial_sums = cuda.shared.array(WIDEST, dy.dtype), cuda.shared.array(WIDEST, dy.dtype)
+        dgates, partial_sums = cuda.shared.array(WIDEST, dy.dtype), cuda.shared.array(WIDEST, dy.dtype, alignment=16)
         dhidden = cuda.local.array(count, dy.dtype)
         row, hidden, length = cuda.blockIdx.x, weight.shape[1], _real_steps(course, dy.shape[1])
         before, gates, kept = residuals[0][row], residuals[1][row], residuals[-1][row]
@@ -142,7 +161,7 @@ def _backward_kernel(name: CellName, most_threads: int) -> Kernel:
                     dc[unit] = old_dc
                 for gate in range(count):
                     dproducts[-1][row, t, gate, unit] = dgates[gate * hidden + unit] = dhidden[gate]
-            _multiply(dgates, weight, course.slices, partial_sums)
+            multiply(dgates, weight, course.slices, partial_sums)
             for unit in _mine(hidden):
                 dh[unit] += _total(partial_sums, course.slices, hidden, unit)
         for each in dproducts:
@@ -166,11 +185,11 @@ def _launch(
 ) -> None:
     """Launch `kernel(course, matrix, *args)`, where each step multiplies a vector by `matrix`."""
     (depth, columns), lengths = matrix.shape, call.op.split(call.inputs).lengths
-    most_threads = MAX_THREADS * 4 // matrix.itemsize  # float64 needs twice the registers
-    slices = max(1, min(most_threads // columns, depth // SHORTEST_SLICE))
+    lanes = lanes_for(program, matrix)
+    slices = max(1, min(MOST_THREADS * lanes // columns, depth // SHORTEST_SLICE))
     course = Course(program.scratch((0,), "int64") if lengths is None else lengths, call.op.reverse, slices)
-    threads = min(ceil_divide(slices * columns, WARP) * WARP, most_threads)
-    program.launch(kernel_for(call.op.cell, most_threads), len(call.outputs[0]), threads, course, matrix, *args)
+    threads = min(ceil_divide(slices * columns // lanes, WARP) * WARP, MOST_THREADS)
+    program.launch(kernel_for(call.op.cell, lanes), len(call.outputs[0]), threads, course, matrix, *args)
 
 
 def _by_gate(arrays: Sequence[Array], hidden: int) -> tuple[Array, ...]:

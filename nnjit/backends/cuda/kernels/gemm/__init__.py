@@ -29,6 +29,7 @@ On the device:
     column_sums  a bias's gradient, beside the weight's
     packing      copying an operand out
     packed       the product of such copies
+    float64      the product in double precision
 """
 
 from nnjit.backends.cuda.kernels.gemm import ops as ops

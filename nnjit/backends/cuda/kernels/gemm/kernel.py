@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
 
 
 @inline
-def _assignment(schedule: Schedule, crew: Crew) -> tuple[uint32, uint32, uint32, uint32, uint32]:
+def assignment(schedule: Schedule, crew: Crew) -> tuple[uint32, uint32, uint32, uint32, uint32]:
     """This block's row and column of tiles, the range of this crew's steps, and the most steps that any crew has."""
     down, across = divmod(uint32(cuda.blockIdx.x), schedule.tiles_across)
     first, steps = ptx.load2(schedule.sections, 2 * down) if schedule.sections.size else (uint32(0), schedule.all_steps)
@@ -55,7 +55,7 @@ def _assignment(schedule: Schedule, crew: Crew) -> tuple[uint32, uint32, uint32,
 
 
 @inline
-def _columns_from(output: Output, column: uint32) -> tuple[uint32, uint32]:
+def columns_from(output: Output, column: uint32) -> tuple[uint32, uint32]:
     """Among the columns of all groups: this one of the block's group, and that group's last."""
     group_start = cuda.blockIdx.z * output.columns
     return uint32(group_start + column), uint32(group_start + output.columns - 1)
@@ -90,10 +90,10 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
         sums = cuda.local.array((height, WIDTH), float32)
         clear(sums)
 
-        down, across, first, end, rounds = _assignment(schedule, crew)
+        down, across, first, end, rounds = assignment(schedule, crew)
         row, column = uint32(down * side), uint32(across * side)
         if row == output.starts.size:
-            first_column, last_column = _columns_from(output, column)
+            first_column, last_column = columns_from(output, column)
             sum_columns(also, crew, tree, first_column, last_column, range(first, end))
             return
         left = new_loader(left_operand, side, row, entries, patches[0])
@@ -127,7 +127,7 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
         starts, own_starts = cuda.local.array(height, uint32), ptx.onward(output.starts, uint32(row + own_row(height)))
         for i in range(height):
             starts[i] = own_starts[rows_between(i)]
-        column, last_column = _columns_from(output, uint32(column + own_column()))
+        column, last_column = columns_from(output, uint32(column + own_column()))
         store(output, Patch(starts, column, last_column), sums)
 
     return matrix_product

@@ -4,16 +4,18 @@ import numpy as np
 
 from nnjit.backends.cuda.kernels.elementwise import apply_formula
 from nnjit.backends.cuda.kernels.epilogue import Finish, finishing
-from nnjit.backends.cuda.kernels.gemm import packed, packing
+from nnjit.backends.cuda.kernels.gemm import float64, packed, packing
 from nnjit.backends.cuda.kernels.gemm.column_sums import ColumnSums
 from nnjit.backends.cuda.kernels.gemm.kernel import Schedule, product_kernel, shared_bytes
 from nnjit.backends.cuda.kernels.gemm.matrices import Matrix, Product, covering, is_aligned
 from nnjit.backends.cuda.kernels.gemm.output import NO_ROW, Output
 from nnjit.backends.cuda.kernels.gemm.splits import Tree, nodes_in_tree
 from nnjit.backends.cuda.kernels.gemm.staging import STEP, threads_for
-from nnjit.backends.cuda.kernels.gemm.tiling import Tiling, choose_tiling
+from nnjit.backends.cuda.kernels.gemm.tiling import Tiling, choose_tiling, tiles_of
+from nnjit.backends.cuda.kernels.reduce import summed_in_parts
 from nnjit.backends.cuda.kernels.scalar import code_of
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.threads import THREADS
 from nnjit.backends.device import Array
 from nnjit.backends.registry import Call, Epilogue, lower_part
 from nnjit.backends.strides import as_matrix, flat
@@ -38,14 +40,7 @@ def launch_product(
     apart = epilogue if epilogue and not _is_short(epilogue, sums) else None
     finish, extras = finishing(None if apart else epilogue, target.dtype)
     data = flat(target)
-    output = Output(
-        data=data,
-        starts=program.constant(product.left.outer.padded(product.starts.astype(np.uint32), rows, NO_ROW)),
-        columns=np.uint32(product.columns),
-        in_quads=is_aligned(data, product.columns),
-        bias=data[:0] if bias is None else bias,
-        extras=extras,
-    )
+    output = _output(program, product, data, rows, bias, extras)
     if tiling:
         wanted = ColumnSums(as_matrix(product.right.array), data[:0] if column_sums is None else column_sums)
         _launch_tiled(program, product, precision, output, finish, tiling, wanted)
@@ -55,6 +50,30 @@ def launch_product(
             lower_part(program, Call(Reduce("sum", (0,)), [product.right.array], [column_sums], [(0, 1), (0,)]))
     if apart:
         apply_formula(program, apart.formula, data.dtype, [data, *map(flat, apart.operands)], [data])
+
+
+def launch_float64_product(program: CudaProgram, product: Product, target: Array, bias: Array | None) -> None:
+    side = float64.SIDE
+    left, right = product.left.operand(program, side), product.right.operand(program, side)
+    schedule, tiles = _schedule(program, product, side), int(tiles_of(product, side).sum()) // product.groups
+    with summed_in_parts(program, flat(target), int(product.left.depth.lengths.max())) as parts:
+        output = _output(program, product, flat(parts), side, bias, ())
+        grid = tiles, len(parts), product.groups
+        program.launch(float64.float64_product, grid, THREADS, left, right, output, schedule)
+
+
+def _output(
+    program: CudaProgram, product: Product, data: Array, rows: int, bias: Array | None, extras: tuple
+) -> Output:
+    """For tiles of so many rows."""
+    return Output(
+        data=data,
+        starts=program.constant(product.left.outer.padded(product.starts.astype(np.uint32), rows, NO_ROW)),
+        columns=np.uint32(product.columns),
+        in_quads=is_aligned(data, product.columns),
+        bias=data[:0] if bias is None else bias,
+        extras=extras,
+    )
 
 
 def _is_short(epilogue: Epilogue, sums: int) -> bool:
@@ -99,7 +118,7 @@ def _launch_packed(program: CudaProgram, product: Product, precision: str, outpu
     """A tile of the left operand holds only its own section of the depth, and one of the right holds them all."""
     stages = covering(product.left.depth.lengths, packed.stage_depth(precision))
     spans = _spans(product, packed.ROWS, stages)
-    whole = np.tile(np.uint32([0, stages.sum()]), (covering(product.columns, packed.COLUMNS), 1))
+    whole = np.tile(np.array([0, stages.sum()], np.uint32), (covering(product.columns, packed.COLUMNS), 1))
     left = _pack(program, product.left, spans, precision, is_left=True)
     right = _pack(program, product.right, whole, precision, is_left=False)
     kernel, grid = packed.packed_kernel(precision, finish), (len(right), len(left))

@@ -1,19 +1,18 @@
-"""The registry's entries: for each op, one on tensor cores and then one in plain float32."""
+"""The registry's entries: for each op, one on tensor cores, one in plain float32, and one in float64."""
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from functools import partial
 
 from nnjit.backends.cuda.device import CudaDevice
 from nnjit.backends.cuda.kernels import depthwise
 from nnjit.backends.cuda.kernels.gemm import passes
-from nnjit.backends.cuda.kernels.gemm.launch import launch_product
-from nnjit.backends.cuda.kernels.gemm.matrices import MOST_PIXELS
+from nnjit.backends.cuda.kernels.gemm.launch import launch_float64_product, launch_product
+from nnjit.backends.cuda.kernels.gemm.matrices import MOST_PIXELS, Product
 from nnjit.backends.cuda.kernels.gemm.tiling import SIDES
 from nnjit.backends.cuda.kernels.team import needs_whole_gpu
 from nnjit.backends.cuda.program import MAX_GRID, CudaProgram
-from nnjit.backends.device import Settings
+from nnjit.backends.device import Array, Settings
 from nnjit.backends.layouts import (
     OUTPUTS_LAST,
     ROW_MAJOR,
@@ -67,33 +66,43 @@ def tensor_core_product(program: CudaProgram, call: Call) -> None:
     _lower(program, call, program.settings.precision)
 
 
+def tiled_float64_product(program: CudaProgram, call: Call) -> None:
+    product, output, bias = _as_product(call)
+    launch_float64_product(program, product, output, bias)
+
+
 def _lower(program: CudaProgram, call: Call, precision: str) -> None:
-    if isinstance(call.op, Matmul):
-        product = passes.stack(matrix_starts(call), *call.inputs)
-        launch_product(program, product, precision, call.output, None, call.epilogue)
-        return
+    column_sums = None
     if isinstance(call.op, WeightAndBiasGradients):
-        op, (first, second, output, column_sums), bias = call.op.product, call.stored, []
-    else:
-        op, (first, second, *bias, output), column_sums = call.op, call.stored, None
+        column_sums, call = call.outputs[1], Call(call.op.product, call.inputs, call.outputs[:1], call.layouts[:3])
+    product, output, bias = _as_product(call)
+    launch_product(program, product, precision, output, bias, call.epilogue, column_sums)
+
+
+def _as_product(call: Call) -> tuple[Product, Array, Array | None]:
+    """The product, the array that it fills, and its bias."""
+    if isinstance(call.op, Matmul):
+        return passes.stack(matrix_starts(call), *call.inputs), call.output, None
+    first, second, *bias, output = call.stored
     arrays = [first, second, output]
-    if isinstance(op, Convolution):
-        window, groups = op.window, op.groups
+    if isinstance(call.op, Convolution):
+        window, groups = call.op.window, call.op.groups
     else:
         window, groups = ONE_PIXEL, 1
-        weight = 2 if isinstance(op, LinearWeightGradient) else 1
+        weight = 2 if isinstance(call.op, LinearWeightGradient) else 1
         arrays = [a[None, None] if i == weight else a.reshape(-1, 1, 1, a.shape[-1]) for i, a in enumerate(arrays)]
-    product = PASSES[type(op)](window, groups, *arrays)
-    launch_product(program, product, precision, output, bias[0] if bias else None, call.epilogue, column_sums)
+    return PASSES[type(call.op)](window, groups, *arrays), output, bias[0] if bias else None
 
 
-def _unsuited(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
+def _unsuited(
+    op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings, dtype: str = "float32"
+) -> str | None:
     if reason := needs_whole_gpu(op, specs, device, settings):
         return reason
     if isinstance(op, Convolution) and not depthwise.objection(op, specs, device, settings):
         return "a depthwise convolution would leave its tiles nearly empty"
-    if specs[0].dtype != np.float32:
-        return f"it takes float32, not {specs[0].dtype}"
+    if specs[0].dtype != dtype:
+        return f"it takes {dtype}, not {specs[0].dtype}"
     if (largest := max(spec.size for spec in (*specs, op.infer(*specs)))) > MOST_ELEMENTS:
         return f"an array of {largest:,} elements is past its 32-bit indices"
     if isinstance(op, Convolution):
@@ -116,7 +125,9 @@ def _product_of(op: Op) -> Op:
     return op.product if isinstance(op, WeightAndBiasGradients) else op
 
 
-def _unsuited_to_tiles(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
+def _unsuited_to_tiles(
+    op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings, dtype: str = "float32"
+) -> str | None:
     op = _product_of(op)
     if isinstance(op, Convolution) and op.groups >= DEPTHWISE_GROUPS:
         weight = op.weight_spec(*specs)
@@ -124,7 +135,7 @@ def _unsuited_to_tiles(op: Op, specs: Sequence[Spec], device: CudaDevice, settin
             return "groups of one channel would leave its tiles nearly empty"
     if isinstance(op, Matmul) and specs[0].shape[-2] * specs[1].shape[-1] < FEWEST_RESULTS:
         return "matrices this small would leave its tiles nearly empty"
-    return _unsuited(op, specs, device, settings)
+    return _unsuited(op, specs, device, settings, dtype)
 
 
 def _unsuited_to_tensor_cores(op: Op, specs: Sequence[Spec], device: CudaDevice, settings: Settings) -> str | None:
@@ -137,6 +148,10 @@ def _unsuited_to_tensor_cores(op: Op, specs: Sequence[Spec], device: CudaDevice,
     return None
 
 
+_unsuited_to_float64 = partial(_unsuited_to_tiles, dtype="float64")
+
 for _op, _layouts in LAYOUTS.items():
+    if _op is not WeightAndBiasGradients:
+        kernel(_op, "cuda", layouts=_layouts, declines=_unsuited_to_float64, tuned=True)(tiled_float64_product)
     for _lowering, _declines in (tiled_product, _unsuited_to_tiles), (tensor_core_product, _unsuited_to_tensor_cores):
         kernel(_op, "cuda", layouts=_layouts, declines=_declines, fuses=any_formula, tuned=True)(_lowering)

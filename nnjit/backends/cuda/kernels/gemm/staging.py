@@ -9,6 +9,10 @@ tile's outer axis. A word is one float, so that a band has four levels, or a pai
 
 The 8 spare words make each band start 8 banks after the one before. That is what keeps the stores here, and the
 loads in `inner`, free of bank conflicts.
+
+The *entries* that locate a step's elements are in shared memory too, as a table of four rows. Each column is a quad of
+indices: first those of an even step, then of an odd step, then of the tile's outer axis. Neighbouring threads so read
+neighbouring entries, and the rows' pitch keeps the rest in different banks.
 """
 
 from collections.abc import Callable
@@ -54,7 +58,7 @@ class Loader(NamedTuple):
     side: int
     outer: uint32  # of its patch, within the tile
     depth: uint32  # of its patch, within a step
-    entries: Array  # in shared memory: those of an even step, of an odd step, and of the tile's outer axis
+    entries: Array  # in shared memory
     patch: Array  # in registers
 
 
@@ -67,7 +71,20 @@ def stage_words(side: int, levels: int) -> int:
 
 
 def entry_words(side: int) -> int:
-    return ENTRY * (2 * STEP + side)
+    return QUAD * entry_pitch(side)
+
+
+def entry_pitch(side: int) -> int:
+    """In words. It is 8 more than a multiple of 16."""
+    return ENTRY * ((2 * STEP + side) // QUAD + QUAD)
+
+
+_entry_pitch = inline(entry_pitch)
+
+
+@inline
+def _entry_at(side: int, index: uint32) -> uint32:
+    return uint32(uint32(index) % QUAD * _entry_pitch(side) + uint32(index) // QUAD * ENTRY)
 
 
 @inline
@@ -82,7 +99,8 @@ def new_loader(operand: Operand, side: int, origin: uint32, entries: Array, patc
     thread = uint32(cuda.threadIdx.x)
     # The block has a thread for each word of the tile's entries. The offsets take in that of the block's group.
     shift = cuda.blockIdx.z * operand.group_offset if thread % ENTRY == 0 else 0
-    entries[uint32(ENTRY * 2 * STEP + thread)] = operand.outer[uint32(ENTRY * origin + thread)] + shift
+    word = operand.outer[uint32(ENTRY * origin + thread)] + shift
+    entries[uint32(_entry_at(side, 2 * STEP + thread // ENTRY) + thread % ENTRY)] = word
     if operand.along_depth:
         outer, depth = thread // BANDS * PAIR, thread % BANDS * QUAD
     else:
@@ -97,15 +115,20 @@ def look_up(loader: Loader, step: uint32) -> int32:
 
 
 @inline
+def _step_shift(step: uint32) -> uint32:
+    return uint32(step % 2 * STEP // QUAD * ENTRY)
+
+
+@inline
 def share(loader: Loader, step: uint32, word: int32) -> None:
     """Put this thread's word of a step's entries in shared memory. A barrier must come before the step's `fetch`."""
     thread = uint32(cuda.threadIdx.x)
     if thread < STEP * ENTRY:
-        loader.entries[uint32(step % 2 * STEP * ENTRY + thread)] = word
+        loader.entries[uint32(_entry_at(loader.side, thread // ENTRY) + thread % ENTRY + _step_shift(step))] = word
 
 
 @inline
-def _locate(operand: Operand, first: tuple[int32, int32], second: tuple[int32, int32]) -> tuple[uint32, bool]:
+def locate(operand: Operand, first: tuple[int32, int32], second: tuple[int32, int32]) -> tuple[uint32, bool]:
     """Of the element that two entries name: its index, and whether it is in the image."""
     index, place = uint32(first[0] + second[0]), first[1] + second[1]
     return index, int32((place | (operand.last_place - place)) & operand.sign_bits) == 0
@@ -114,19 +137,19 @@ def _locate(operand: Operand, first: tuple[int32, int32], second: tuple[int32, i
 @inline
 def fetch(loader: Loader, step: uint32) -> None:
     """Begin to read this thread's patch. Nothing waits for it until `stash`."""
-    operand, patch = loader.operand, loader.patch
-    outer, depth = uint32(ENTRY * (2 * STEP + loader.outer)), uint32(ENTRY * (step % 2 * STEP + loader.depth))
+    operand, patch, side, pitch = loader.operand, loader.patch, loader.side, _entry_pitch(loader.side)
+    outer, depth = _entry_at(side, 2 * STEP + loader.outer), uint32(_entry_at(side, loader.depth) + _step_shift(step))
     along = ptx.onward(loader.entries, depth if operand.along_depth else outer)
     across = ptx.onward(loader.entries, outer if operand.along_depth else depth)
     if operand.in_quads:
         for q in range(PAIR):
-            index, inside = _locate(operand, ptx.load2(across, ENTRY * q), ptx.load2(along, 0))
+            index, inside = locate(operand, ptx.load2(across, pitch * q), ptx.load2(along, 0))
             quad = ptx.load4(operand.data, index) if inside else (ZERO, ZERO, ZERO, ZERO)
             patch[q, 0], patch[q, 1], patch[q, 2], patch[q, 3] = quad
     else:
         for q in range(PAIR):
             for i in range(QUAD):
-                index, inside = _locate(operand, ptx.load2(across, ENTRY * q), ptx.load2(along, ENTRY * i))
+                index, inside = locate(operand, ptx.load2(across, pitch * q), ptx.load2(along, pitch * i))
                 patch[q, i] = operand.data[index] if inside else ZERO
 
 

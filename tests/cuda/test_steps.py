@@ -1,0 +1,177 @@
+"""Training steps with fewer launches than kernels: followers, resident steps, and data that is read ahead."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import nnjit as nj
+from nnjit.backends.cuda import open_device
+from nnjit.training import feed
+from tests import gpu_rig
+from tests.checks import assert_close
+from tests.cuda.cases import floats
+
+X, LABELS = floats(96, 4), np.arange(96) % 3
+NETS = {
+    "dense": (lambda: nj.Sequential(nj.Linear(32), nj.ReLU(), nj.Linear(3)), X),
+    "norms": (lambda: nj.Sequential(nj.Linear(40), nj.BatchNorm(), nj.Dropout(0.2), nj.LayerNorm(), nj.Linear(3)), X),
+    "images": (
+        lambda: nj.Sequential(nj.Conv2d(4, 3), nj.MaxPool2d(2), nj.Conv2d(4, 2, groups=4), nj.Flatten(), nj.Linear(3)),
+        floats(96, 1, 6, 6),
+    ),
+    "embedding": (
+        lambda: nj.Sequential(nj.Embedding(9, 5), nj.Flatten(), nj.Linear(3)),
+        np.arange(288).reshape(96, 3) % 7,
+    ),
+}
+
+
+def model_of(name="dense", device="cuda", **options):
+    net, x = NETS[name]
+    options = {"loss": "cross_entropy", "optimizer": nj.optim.SGD(0.1, momentum=0.9), "seed": 0} | options
+    return nj.Model(net(), x.shape[1:], device=device, **options)
+
+
+def fit(model, x=X, **options):
+    return model.fit(x, LABELS, **{"batch_size": 32, "epochs": 2, "verbose": False} | options)
+
+
+def assert_same(model, other, exactly=False):
+    for ours, theirs in zip(model.state_dict().values(), other.state_dict().values(), strict=True):
+        assert_close(ours, theirs, 0 if exactly else None, floor=1)
+
+
+def test_followers_change_no_bit_in_either_order_of_blocks(rig):
+    from nnjit.backends.cuda import program
+
+    def trained():
+        model = model_of(metrics=["accuracy"], optimizer=nj.optim.Adam(clip_norm=0.1))
+        with rig.counting() as counts:
+            return model, fit(model), counts
+
+    with mock.patch.object(program, "MOST_FOLLOWERS", 0):
+        apart, expected, launches = trained()
+    for reverse in False, True:
+        with rig.reversed_threads(reverse):
+            model, history, counts = trained()
+        assert_same(model, apart, exactly=True)
+        assert (history["loss"], history["accuracy"]) == (expected["loss"], expected["accuracy"])
+        assert counts["kernels"] < 0.6 * launches["kernels"]
+
+
+def test_a_kernel_that_looks_at_its_grid_cannot_follow(cuda):
+    from nnjit.backends.cuda.kernels.reduce_teams import square_chunks
+    from nnjit.backends.cuda.one_block import in_one_block
+
+    with pytest.raises(AssertionError, match="square_chunks looks at its grid"):
+        in_one_block(square_chunks)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "dense" else pytest.param(name, marks=pytest.mark.full) for name in NETS]
+)
+def test_a_resident_step_trains_as_the_reference_does(cuda, name):
+    x, reference = NETS[name][1], model_of(name, "reference")
+    expected = fit(reference, x)
+    for reverse in False, True:
+        model = model_of(name, specialize=True)
+        with gpu_rig.reversed_threads(reverse):
+            assert_close(np.float32(fit(model, x)["loss"]), expected["loss"])
+        assert_same(model, reference)
+    assert "many steps in one launch" in str(model.explain())
+
+
+def test_a_resident_chunk_is_one_launch_on_shared_memory(rig):
+    model = model_of(specialize=True)
+    with rig.recording() as records:
+        fit(model)
+    with rig.counting() as counts:
+        fit(model, epochs=1)
+    [record] = records
+    assert counts["kernels"] == 1
+    assert record.shared > sum(2 * weight.nbytes for weight in model.state_dict().values())
+    report = rig.check_compiles(record, (9, 0))
+    assert report.stack_bytes == 0
+    assert report.ptx.count("ld.shared") > 5 * report.ptx.count("ld.global")
+
+
+def test_what_does_not_fit_beside_the_weights_stays_in_global_memory(cuda):
+    from nnjit.backends.cuda import resident
+
+    model, roomy = model_of(specialize=True), model_of(specialize=True)
+    with mock.patch.object(resident, "room", return_value=3000):
+        fit(model)
+    fit(roomy)
+    assert_same(model, roomy, exactly=True)
+
+
+def test_a_resident_step_that_diverges_keeps_the_steps_before_it(cuda):
+    x = X.copy()
+    x[70] = 1e38
+    models = model_of(specialize=True), model_of(device="cpu")
+    for model in models:
+        fit(model, shuffle=False)  # so that all three steps are in one chunk
+        with pytest.raises(nj.DivergenceError):
+            fit(model, x, shuffle=False)
+    assert_same(*models)
+
+
+@pytest.mark.parametrize(
+    ("net", "shape", "batch", "reason"),
+    [
+        (nj.Linear(300), (300,), 1, "bytes of weights and state, and one block takes"),
+        (nj.Linear(100), (100,), 200, "4,000,000 multiply-adds"),
+        (nj.Sequential(nj.LSTM(4), nj.Linear(2)), (5, 3), 8, "on the host"),
+        (nj.Sequential(nj.Linear(4, device="cpu"), nj.Linear(2)), (3,), 8, "on another device"),
+    ],
+    ids=["weights", "work", "loop", "devices"],
+)
+def test_explain_says_why_a_step_is_not_resident(cuda, net, shape, batch, reason):
+    report = str(nj.Model(net, shape, loss="mse", device=cuda, specialize=True).explain(batch_size=batch))
+    assert reason in report.partition("Each step has launches of its own")[2]
+
+
+@contextlib.contextmanager
+def streamed():
+    """In chunks of at most two steps."""
+    with mock.patch.object(open_device(), "free_bytes", return_value=100), mock.patch.object(feed, "MOST_STEPS", 2):
+        yield
+
+
+def test_streamed_rows_are_copied_on_another_stream_before_the_host_waits(rig):
+    context, calls = open_device().context, []
+
+    def spy(name, describe):
+        real = getattr(context, name)
+        return mock.patch.object(context, name, lambda *args: calls.append(describe(*args)) or real(*args))
+
+    model, whole = model_of(), model_of()
+    fit(whole, batch_size=8, epochs=1)
+    with (
+        streamed(),
+        spy("upload", lambda address, source, ahead: "A" if ahead else "u" * (source.size >= 8 * 4 * 4 + 1)),
+        spy("download", lambda *_: "d"),
+        rig.counting() as counts,
+    ):
+        fit(model, batch_size=8, epochs=1)
+    assert_same(model, whole, exactly=True)
+    *chunks, last = [chunk for chunk in "".join(calls).split("d") if chunk]
+    assert len(chunks) >= 5
+    assert {*chunks, last} == {"AA"}  # both columns, and no chunk but the first waits for its rows
+    assert counts["stream waits"] == calls.count("A")
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_rows_that_were_read_ahead_are_not_used_for_other_data(cuda, specialize):
+    class Stop(nj.callbacks.Callback):
+        def on_step_end(self, *_):
+            self.model.stop_training = True
+
+    model, whole = model_of(specialize=specialize), model_of(specialize=specialize)
+    for each, holding in (model, streamed()), (whole, contextlib.nullcontext()):
+        with holding:
+            fit(each, shuffle=False, callbacks=[Stop()])
+            fit(each, -X, shuffle=False)
+    assert_same(model, whole, exactly=True)
