@@ -238,7 +238,7 @@ def test_bias_relu_and_its_gradient_are_fused(cuda, net, shapes, splits, with_na
         actual = results(cuda)
     for got, expected in zip(actual, results("reference"), strict=True):
         assert_close(got, expected)
-    epilogues = [call.args[-1] for call in launched.call_args_list]
+    epilogues = [call.args[5] for call in launched.call_args_list]
     assert {epilogue.formula for epilogue in epilogues if epilogue} == {RELU, RELU.pullback(0).pruned()[0]}
 
 
@@ -248,9 +248,9 @@ def test_a_long_formula_is_fused_only_into_a_small_tile(cuda, side, launches):
         return np.tanh(nj.ops.linear(x, weight, bias) * 0.5 + 1) * gate * gate + 0.25
 
     arrays = *linear_passes(5, 6, 7)[0].arrays, floats(5, 7)
-    with tiled(side), compile_gate(), spying(launch.CudaProgram, "launch") as launched:
+    with tiled(side), compile_gate(), spying(launch.CudaProgram, "_add") as launched:
         actual = nj.function(gated, cuda)(*arrays)
-    names = [call.args[1].__name__ for call in launched.call_args_list]
+    names = [call.args[1].kernel.__name__ for call in launched.call_args_list]
     assert names[names.index("matrix_product") :] == ["matrix_product", "map_elements"][:launches]
     assert_close(actual, nj.function(gated, "reference")(*arrays))
 

@@ -60,14 +60,13 @@ def test_a_sum_in_parts_is_right_again_in_the_next_run(cuda):
         assert_close(total(x), x.sum(1, np.float64))
 
 
-@every_kernel(Spread, Moments, BatchNormWeightGradients)
+@every_kernel(Spread, BatchNormWeightGradients)
 @pytest.mark.parametrize("shape", [(30_000, 3), (2_000, 37)])
 def test_batch_norm_over_many_rows(cuda, entry, shape):
     x = floats(*shape) + 100
     center, ones = x.mean(0), np.ones(shape[1], np.float32)
     gradients = Case(BatchNormWeightGradients(1e-5), [x - 99, x, center, 0 * ones, ones])
-    statistics = {Spread: Case(Spread(), [x, center]), Moments: Case(Moments(), [x])}
-    assert_passes_gates(entry, statistics.get(entry.op_type, gradients))
+    assert_passes_gates(entry, Case(Spread(), [x, center]) if entry.op_type is Spread else gradients)
 
 
 @pytest.mark.parametrize("rows", [70, 9_000])

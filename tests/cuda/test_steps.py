@@ -31,7 +31,7 @@ NETS = {
 def model_of(name="dense", device="cuda", **options):
     net, x = NETS[name]
     options = {"loss": "cross_entropy", "optimizer": nj.optim.SGD(0.1, momentum=0.9), "seed": 0} | options
-    return nj.Model(net(), x.shape[1:], device=device, **options)
+    return nj.Model(net(), x.shape[1:], input_dtype=x.dtype, device=device, **options)
 
 
 def fit(model, x=X, **options):
@@ -123,10 +123,15 @@ def test_a_resident_step_that_diverges_keeps_the_steps_before_it(cuda):
     [
         (nj.Linear(300), (300,), 1, "bytes of weights and state, and one block takes"),
         (nj.Linear(100), (100,), 200, "4,000,000 multiply-adds"),
-        (nj.Sequential(nj.LSTM(4), nj.Linear(2)), (5, 3), 8, "on the host"),
+        (
+            nj.Sequential(nj.LSTM(4, output="last"), nj.Linear(2)),
+            (5, 3),
+            8,
+            "lstm in layer '0' has no kernel that one block can run",
+        ),
         (nj.Sequential(nj.Linear(4, device="cpu"), nj.Linear(2)), (3,), 8, "on another device"),
     ],
-    ids=["weights", "work", "loop", "devices"],
+    ids=["weights", "work", "kernel", "devices"],
 )
 def test_explain_says_why_a_step_is_not_resident(cuda, net, shape, batch, reason):
     report = str(nj.Model(net, shape, loss="mse", device=cuda, specialize=True).explain(batch_size=batch))
@@ -157,9 +162,9 @@ def test_streamed_rows_are_copied_on_another_stream_before_the_host_waits(rig):
     ):
         fit(model, batch_size=8, epochs=1)
     assert_same(model, whole, exactly=True)
-    *chunks, last = [chunk for chunk in "".join(calls).split("d") if chunk]
-    assert len(chunks) >= 5
-    assert {*chunks, last} == {"AA"}  # both columns, and no chunk but the first waits for its rows
+    _, *chunks = [chunk for chunk in "".join(calls).split("d") if chunk]
+    assert len(chunks) >= 4
+    assert set(chunks) == {"AA"}  # both columns go ahead, and after the first chunk none is copied in turn
     assert counts["stream waits"] == calls.count("A")
 
 

@@ -32,11 +32,9 @@ def _convolution(make: Maker) -> tuple[Any, ...]:
     """The settings, input, weight and output of a convolution."""
     window, groups, batch = drawn_window(make), make.choice(1, 1, 2, 3), make.size(5)
     channels, filters = make.size(36 // groups), groups * make.size(80 // groups)
-    match make.choice(
-        "any", "any", "any", "any", "depthwise", "3x3", "batch"
-    ):  # the last three have kernels of their own
+    match make.choice("any", "any", "any", "depthwise", "depthwise", "3x3", "batch"):  # these have kernels of their own
         case "depthwise":
-            groups = filters = make.size(7, least=2)  # as many as the tiled CUDA kernel takes
+            groups = filters = make.choice(make.size(7, least=2), 8)
             channels = 1
         case "3x3" if not make.few:
             window = Window.over((make.size(14, least=10), make.size(14, least=10)), 3, 1, make.size(2, least=0), 1)

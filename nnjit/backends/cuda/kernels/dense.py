@@ -1,6 +1,8 @@
 """The portable linear layer: all three passes are one matrix product, with a thread for each result."""
 
-from nnjit.backends.cuda.kernels.grid import launch_over, unravel3
+from numpy import uint64
+
+from nnjit.backends.cuda.kernels.grid import launch_over, split, unravel3
 from nnjit.backends.cuda.kernels.reduce import summed_in_parts
 from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.threads import my_share
@@ -15,15 +17,21 @@ from nnjit.ops.window import Pair
 
 @cuda.jit
 def multiply(a: Array, a_steps: Pair, b: Array, b_steps: Pair, depth: int, bias: Array, sums: Array) -> None:
-    """sums.sum(0) = a @ b + bias. The factors come flat, with their steps, so a transpose compiles nothing."""
+    """sums.sum(0) = a @ b + bias. The factors come flat, with their steps, so a transpose compiles nothing.
+
+    Where the columns of `b` lie apart, each starts at a term of its own, so that in shared memory they use all banks.
+    """
     for index in my_share(sums.size):
         part, row, column = unravel3(index, sums.shape)
-        total = sums.dtype.type(0)
-        for term in range(part, depth, sums.shape[0]):
-            total += a[row * a_steps[0] + term * a_steps[1]] * b[term * b_steps[0] + column * b_steps[1]]
+        total, first = sums.dtype.type(0), split(column, depth)[1] if b_steps[1] > 1 and depth else 0
+        for turn in range(part, depth, sums.shape[0]):
+            term = first + turn - depth * (first + turn >= depth)
+            total += (
+                a[uint64(row * a_steps[0] + term * a_steps[1])] * b[uint64(term * b_steps[0] + column * b_steps[1])]
+            )
         if part == 0 and bias.size:
             total += bias[column]
-        sums[part, row, column] = total
+        sums.flat[index] = total
 
 
 def _product(program: CudaProgram, output: Array, a: Array, b: Array, bias: Array | None = None) -> None:

@@ -30,7 +30,7 @@ def apply_formula(
     loops = np.array([shape, *strides], np.int64).T
     launch_over(
         program,
-        generated(_strided_source(code, len(operands)), dtype, my_share=my_share, split=split),
+        generated(_strided_source(code, len(operands)), dtype, my_share=my_share, split=split, uint64=np.uint64),
         outputs[0].size,
         program.constant(loops[:0:-1]),
         *loops[0, 1:],
@@ -41,7 +41,10 @@ def apply_formula(
 
 
 def _strided_source(code: Code, arity: int) -> str:
-    """Arrays that lie alike have no inner loops, so they cost no division and no look at the table."""
+    """Arrays that lie alike have no inner loops, so they cost no division and no look at the table.
+
+    An unsigned index spares the test for one that counts from the end.
+    """
     operands = range(arity)
     parameters = [
         *numbered("outer_step{}", operands),
@@ -58,9 +61,9 @@ def _strided_source(code: Code, arity: int) -> str:
         "            if outer == 0: break",  # keeps the loop from being unrolled, which would cost registers
         "            outer, position = split(outer, inner_loops[loop, 0])",
         *(f"            at{n} += position * inner_loops[loop, {n + 1}]" for n in operands),
-        *(f"        x{n} = number(operand{n}[at{n} + outer * outer_step{n}])" for n in operands),
+        *(f"        x{n} = number(operand{n}[uint64(at{n} + outer * outer_step{n})])" for n in operands),
         *(f"        {line}" for line in code.lines),
-        *(f"        output{n}[index] = {result}" for n, result in enumerate(code.results)),
+        *(f"        output{n}[uint64(index)] = {result}" for n, result in enumerate(code.results)),
     ]
     return "\n".join(lines)
 

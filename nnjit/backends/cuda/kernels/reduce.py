@@ -126,7 +126,8 @@ def sum_squares(x: Array, scale: float, sums: Array) -> None:
     for part in my_share(sums.size):
         total = x.dtype.type(0)
         for index in range(part, x.size, sums.size):
-            total += (scale * x[index]) * (scale * x[index])
+            term = scale * x[np.uint64(index)]
+            total += term * term
         sums[part] = total
 
 
