@@ -98,8 +98,8 @@ class SquaredNorm(Op):
 
     def infer(self, *arrays: Spec) -> Spec:
         require_floats(*arrays)
-        if self.checked > len(arrays):
-            raise ShapeError(f"expected at least {self.checked} arrays, but got {len(arrays)}")
+        if not 0 <= self.checked <= len(arrays):
+            raise ShapeError(f"cannot check {self.checked} of {len(arrays)} arrays")
         return arrays[0].with_shape(())
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
