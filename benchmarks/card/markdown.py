@@ -126,6 +126,7 @@ def _matmuls(run: Run) -> str:
             row[f"{title}, ms"] = _spread(times.get(title))
             row[f"{title}, TFLOP/s"] = report.figure(flops / median(times[title]) / 1e9) if matmul else MISSING
             row[f"{title}, error"] = f"{matmul.error:.0e}" if matmul else MISSING
+        row["Of nnjit's, packing, ms"] = f"{matmuls[NNJIT].packing:.3f}" if NNJIT in matmuls else MISSING
         rows.append(row | {"Over cuBLAS": _speed_up(times, "cuBLAS")})
     caption = f"A {run.sizes.matmul_size}-cubed matrix product: the median (and range) of {ROUNDS} rounds."
     if not run.card.has_tensor_cores:

@@ -29,5 +29,7 @@ class Sizes:
         "tests/cuda/test_gemm.py::test_arrays_off_a_16_byte_boundary",
         "tests/cuda/test_gemm.py::test_bias_relu_and_its_gradient_are_fused",
         "tests/cuda/test_kernels_edges.py::test_long_reductions",
+        "tests/cuda/test_steps.py::test_a_resident_step_trains_as_the_reference_does",
+        "tests/cuda/test_steps.py::test_rows_that_were_read_ahead_are_not_used_for_other_data",
         "tests/training/test_devices.py::test_a_split_net_trains_to_the_weights_of_an_all_cpu_one",
     )

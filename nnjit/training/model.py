@@ -80,7 +80,7 @@ class Model(Trainable):
         precision: "full", or "tf32" or "bf16" for a GPU's tensor cores. "bf16" also serves some CPUs.
         threads: on the CPU. The default is every core that the process may use.
         seed: decides the first weights, shuffling, the validation split, dropout and the net's other random numbers.
-        specialize: compile what is small and on the CPU into code made for this net, with its sizes as constants.
+        specialize: compile what is small into code made for this net, with its sizes as constants.
             Each new set of shapes then costs a compile, once for each machine.
 
     Attributes:

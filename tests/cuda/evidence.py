@@ -38,7 +38,7 @@ class Subject(NamedTuple):
 
 
 def products(side):
-    *passes, weight_gradient = linear_passes(*[256 if side == PACKED else 128] * 3)
+    *passes, weight_gradient = linear_passes(128, 128, 256 if side == PACKED else 128)
     return [*passes, with_bias(weight_gradient)]
 
 

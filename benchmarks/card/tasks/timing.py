@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks import contenders, race
 from benchmarks.card.outcome import Outcome, Status, Task
 from benchmarks.card.sizes import Sizes
+from benchmarks.card.tasks.packing import packing
 from benchmarks.contenders import CudaTrainer, Settings
 from benchmarks.workloads import Workload, matmul_operands
 
@@ -31,6 +32,7 @@ class Training(NamedTuple):
 class Matmul(NamedTuple):
     milliseconds: list[float]  # in each round
     error: float
+    packing: float = 0  # the milliseconds of each that nnjit spends on copies of its operands
 
 
 def with_pytorch(task: Task) -> Outcome:
@@ -105,7 +107,11 @@ def time_matmul(contender: str, settings: Settings, sizes: Sizes) -> Outcome:
     [guess] = seconds_each(LEAST_DEPTH, rounds=1)
     depth = max(LEAST_DEPTH, round(sizes.round_seconds / max(guess, sizes.round_seconds / MOST_DEPTH)))
     milliseconds = [1e3 * seconds for seconds in seconds_each(depth, ROUNDS)]
-    return Outcome(Status.PASSED, f"{median(milliseconds):.3g} ms, in chains of {depth}", Matmul(milliseconds, error))
+    measured = Matmul(milliseconds, error)
+    if contender == contenders.NNJIT:
+        pack = packing(sizes.matmul_size, settings.precision)
+        measured = measured._replace(packing=1e3 * median(_seconds(lambda: pack(depth)) for _ in range(ROUNDS)) / depth)
+    return Outcome(Status.PASSED, f"{median(milliseconds):.3g} ms, in chains of {depth}", measured)
 
 
 def _warm_up(contender: str, workload: Workload, settings: Settings) -> tuple[CudaTrainer, float, float]:

@@ -72,7 +72,7 @@ def shared_bytes(side: int, precision: str, crews: int) -> int:
 
 
 @functools.cache
-def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
+def product_kernel(side: int, precision: str, finish: Finish, can_sum_columns: bool) -> Kernel:
     word, levels, to_words, multiply = arithmetic_for(side, precision)
     height, threads, store = height_of(side), threads_for(side), storing(finish, height_of(side))
     stage_length, entries_length = stage_words(side, levels), entry_words(side)
@@ -92,10 +92,11 @@ def product_kernel(side: int, precision: str, finish: Finish) -> Kernel:
 
         down, across, first, end, rounds = assignment(schedule, crew)
         row, column = uint32(down * side), uint32(across * side)
-        if row == output.starts.size:
-            first_column, last_column = columns_from(output, column)
-            sum_columns(also, crew, tree, first_column, last_column, range(first, end))
-            return
+        if can_sum_columns:  # noqa: SIM102 (Numba prunes this branch, which spares a quarter of the compile)
+            if row == output.starts.size:
+                first_column, last_column = columns_from(output, column)
+                sum_columns(also, crew, tree, first_column, last_column, range(first, end))
+                return
         left = new_loader(left_operand, side, row, entries, patches[0])
         right = new_loader(right_operand, side, column, ptx.onward(entries, entries_length), patches[1])
         left_word, right_word = look_up(left, first), look_up(right, first)
