@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from nnjit.backends.devices import open_device
 from nnjit.backends.registry import choose
 from nnjit.compiler.binding import Binding
 from nnjit.compiler.cost import work_of
-from nnjit.graph import Ref, Value
+from nnjit.graph import Node, Ref, Value
 from nnjit.ops.feed import Record, TakeBatch
 
 # Past these, one multiprocessor is estimated to take longer than the launches that it would spare.
@@ -32,12 +33,13 @@ def objection(binding: Binding, settings: Settings) -> str | None:
         kernel, _ = choose(node, device, replace(settings, one_block=True))
         if not (kernel and kernel.is_built_in):
             return f"{node} has no kernel that one block can run"
-    works = [work_of(node) for node in nodes if not isinstance(node.op, TakeBatch | Record)]
+    own = _without_the_feed(nodes)  # so that the answer is the same for the step alone, as `explain` has it
+    works = list(map(work_of, own))
     for amount, limit, what in (
-        (sum(value.spec.nbytes for value in _changed(binding, logs=False)), room(device), "bytes of weights and state"),
+        (sum(value.spec.nbytes for value in _written(binding, own)), room(device), "bytes of weights and state"),
         (sum(work.flops for work in works) // 2, MOST_MULTIPLY_ADDS, "multiply-adds"),
         (sum(work.nbytes for work in works), MOST_BYTES_MOVED, "bytes read and written"),
-        (len(nodes), MOST_NODES, "ops"),
+        (len(own), MOST_NODES, "ops"),
     ):
         if amount > limit:
             return f"it has {amount:,} {what}, and one block takes {limit:,}"
@@ -47,8 +49,10 @@ def objection(binding: Binding, settings: Settings) -> str | None:
 def resident_program(binding: Binding, settings: Settings) -> ResidentProgram:
     """The whole plan, recorded. It has no inputs or outputs, and there is no `objection`."""
     device: Any = open_device(binding.working[0].device)
-    changed = [binding.bound(value)[1] for logs in (False, True) for value in _changed(binding, logs)]
-    program = ResidentProgram(device, settings, binding.arenas.get(device.name, device.allocate(0)), changed)
+    records = [node for node in binding.working if isinstance(node.op, Record)]
+    others = [node for node in binding.working if node not in records]
+    state, logs = ([binding.bound(value)[1] for value in _written(binding, nodes)] for nodes in (others, records))
+    program = ResidentProgram(device, settings, binding.arenas.get(device.name, device.allocate(0)), state, logs)
     for node in binding.working:
         (kernel, _), call = choose(node, device, program.settings), binding.call(node)
         assert kernel
@@ -61,8 +65,13 @@ def resident_program(binding: Binding, settings: Settings) -> ResidentProgram:
     return program
 
 
-def _changed(binding: Binding, logs: bool) -> list[Value]:
-    """A value for each variable that the plan writes: either the logs of its results, or the others."""
-    written = (value for node in binding.working if isinstance(node.op, Record) == logs for value in node.outputs)
-    owners = map(binding.memory.owners.__getitem__, written)
+def _without_the_feed(nodes: Sequence[Node]) -> list[Node]:
+    """All but those that fetch a batch, log a result or count the steps of a chunk."""
+    counters = {node.inputs[-1] for node in nodes if isinstance(node.op, TakeBatch)}
+    return [node for node in nodes if not (isinstance(node.op, Record) or node.inputs[-1] in counters)]
+
+
+def _written(binding: Binding, nodes: Sequence[Node]) -> list[Value]:
+    """A value for each variable that these nodes write."""
+    owners = (binding.memory.owners[value] for node in nodes for value in node.outputs)
     return list({owner.node.op: owner for owner in owners if isinstance(owner.node.op, Ref)}.values())

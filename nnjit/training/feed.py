@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -186,7 +186,7 @@ class Feed:
                 ahead = steps_from(end, batch, loop.pace) if loop.reads_ahead else 0
                 chunk = loop.run(self.columns, batches(done, steps, batch), loop in ready, batches(end, ahead, batch))
             self._loops.put_back(key, loop)
-            done, ready = end, {loop: ahead} if ahead else {}
+            done, ready = end, {loop: loop.steps_ahead} if loop.steps_ahead else {}
             yield chunk
 
 
@@ -211,8 +211,11 @@ class StepLoop:
         self.tables = {rows: feed.variable(Spec((steps, len(rows)), np.int64)) for rows in dict.fromkeys(self.taken)}
         self.reads_ahead = bool(streamed) and feed.device != "cpu"
         specs = {n: row.with_shape((steps * len(self.taken[n]), *row.shape)) for n, row in streamed.items()}
-        window = partial(GpuWindow, device=feed.device) if self.reads_ahead else HostWindow
-        self.windows: dict[int, Any] = {n: window(spec) for n, spec in specs.items()}
+        self.windows: dict[int, Any] = {
+            n: GpuWindow(spec, feed.device) if self.reads_ahead else HostWindow(feed.variable(spec))
+            for n, spec in specs.items()
+        }
+        self.steps_ahead = 0  # whose rows the last run read ahead
         self.logs: dict[Any, Variable] = {}
         traced = self.executor.trace(partial(self._one_step, feed, task), [], task.owner, task.shard)
         self.plan, self._can_diverge = self.executor.plan(traced), traced.can_diverge
@@ -248,8 +251,11 @@ class StepLoop:
             return columns[position].take(batches[:, taken.start : taken.stop].reshape(-1))
 
         def read_ahead() -> None:
-            for position, window in self.windows.items() if len(following) else ():
-                window.fill_ahead(rows_of(position, following))
+            self.steps_ahead = 0
+            with suppress(Exception):  # these steps have been made; the next run reads those rows again, and raises
+                for position, window in self.windows.items() if len(following) else ():
+                    window.fill_ahead(rows_of(position, following))
+                self.steps_ahead = len(following)
 
         started, (steps, batch) = time.perf_counter(), batches.shape
         STORE.write(self.step._ref, 0)

@@ -5,16 +5,14 @@ from typing import Any
 import numpy as np
 
 from nnjit.backends.devices import open_device
-from nnjit.backends.layouts import natural
-from nnjit.compiler.passes.place import Location
 from nnjit.compiler.store import STORE
 from nnjit.graph import Ref, Spec, Value
 from nnjit.runtime.variables import Variable
 
 
 class HostWindow:
-    def __init__(self, spec: Spec) -> None:
-        self._variable = Variable._new("data", spec, Location("cpu", natural(spec.ndim)), None)
+    def __init__(self, variable: Variable) -> None:
+        self._variable = variable
 
     def value(self) -> Value:
         return self._variable
@@ -41,10 +39,10 @@ class GpuWindow:
         self._gpu.write(self._shown[: len(rows)], rows)
 
     def fill_ahead(self, rows: np.ndarray) -> None:
-        """The host must have seen the end of the chunk before the one that is running."""
         self._gpu.write(self._spare[: len(rows)], rows, ahead=True)
 
     def advance(self) -> None:
         """Show what `fill_ahead` was given."""
+        self._gpu.synchronize()  # the next copy ahead will not wait for the steps that read what is now shown
         self._shown, self._spare = self._spare, self._shown
         self._gpu.redirect(self._indirect, self._shown)

@@ -1,6 +1,8 @@
 """Training steps with fewer launches than kernels: followers, resident steps, and data that is read ahead."""
 
 import contextlib
+import itertools
+import re
 from unittest import mock
 
 import numpy as np
@@ -8,10 +10,14 @@ import pytest
 
 import nnjit as nj
 from nnjit.backends.cuda import open_device
-from nnjit.training import feed
+from nnjit.backends.registry import CHAINS, kernel
+from nnjit.data.columns import Column
+from nnjit.ops.reduce import Reduce
+from nnjit.training import feed, windows
 from tests import gpu_rig
 from tests.checks import assert_close
 from tests.cuda.cases import floats
+from tests.cuda.gates import compile_gate
 
 X, LABELS = floats(96, 4), np.arange(96) % 3
 NETS = {
@@ -48,7 +54,7 @@ def test_followers_change_no_bit_in_either_order_of_blocks(rig):
 
     def trained():
         model = model_of(metrics=["accuracy"], optimizer=nj.optim.Adam(clip_norm=0.1))
-        with rig.counting() as counts:
+        with compile_gate(), rig.counting() as counts:
             return model, fit(model), counts
 
     with mock.patch.object(program, "MOST_FOLLOWERS", 0):
@@ -70,14 +76,14 @@ def test_a_kernel_that_looks_at_its_grid_cannot_follow(cuda):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "dense" else pytest.param(name, marks=pytest.mark.full) for name in NETS]
+    "name", [name if name in ("dense", "norms") else pytest.param(name, marks=pytest.mark.full) for name in NETS]
 )
 def test_a_resident_step_trains_as_the_reference_does(cuda, name):
     x, reference = NETS[name][1], model_of(name, "reference")
     expected = fit(reference, x)
     for reverse in False, True:
         model = model_of(name, specialize=True)
-        with gpu_rig.reversed_threads(reverse):
+        with gpu_rig.reversed_threads(reverse), compile_gate():
             assert_close(np.float32(fit(model, x)["loss"]), expected["loss"])
         assert_same(model, reference)
     assert "many steps in one launch" in str(model.explain())
@@ -138,6 +144,40 @@ def test_explain_says_why_a_step_is_not_resident(cuda, net, shape, batch, reason
     assert reason in report.partition("Each step has launches of its own")[2]
 
 
+def test_explain_and_fit_agree_at_the_limit(rig):
+    from nnjit.compiler import resident
+
+    with mock.patch.object(resident, "MOST_NODES", 0):
+        [ops] = re.findall(r"it has (\d+) ops", str(model_of(specialize=True).explain()))
+    with mock.patch.object(resident, "MOST_NODES", int(ops)), rig.recording() as records:
+        fit(model_of(specialize=True))
+    assert [record.kernel.__name__ for record in records] == ["resident_steps"]
+    assert "one launch" not in str(model_of(specialize=True, loss=None).explain())
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_a_users_kernel_for_the_sum_keeps_a_biass_gradient(cuda, specialize):
+    def own_sum(program, call):
+        calls.append(call)
+        built_in.lower(program, call)
+
+    open_device()
+    calls, built_in = [], CHAINS[Reduce, "cuda"][0]
+    with mock.patch.dict(CHAINS, {(Reduce, "cuda"): list(CHAINS[Reduce, "cuda"])}):
+        kernel(Reduce, "cuda", declines=lambda op, *_: None if op == Reduce("sum", (0,)) else "no", tuned=True)(own_sum)
+        fit(model_of(specialize=specialize))
+    assert len(calls) == 2
+
+
+def test_a_resident_step_with_nothing_to_do(cuda):
+    def step():
+        empty.assign(empty + 1)
+
+    empty = nj.Variable(np.zeros(0, np.float32))
+    nj.function(step, device=cuda, specialize=True)()
+    assert empty.numpy().shape == (0,)
+
+
 @contextlib.contextmanager
 def streamed():
     """In chunks of at most two steps."""
@@ -145,27 +185,66 @@ def streamed():
         yield
 
 
+@contextlib.contextmanager
+def traffic():
+    """Gives a list that gains "turn" or "ahead" for each copy of rows, and "wait" whenever the host waits."""
+    calls, context = [], open_device().context
+
+    def noting(owner, name, word):
+        real = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: calls.append(word) or real(*args))
+
+    with (
+        noting(windows.GpuWindow, "fill", "turn"),
+        noting(windows.GpuWindow, "fill_ahead", "ahead"),
+        noting(context, "download", "wait"),
+        noting(context, "synchronize", "wait"),
+    ):
+        yield calls
+
+
+def between_waits(calls):
+    return [words for is_wait, group in itertools.groupby(calls, "wait".__eq__) if not is_wait and (words := [*group])]
+
+
 def test_streamed_rows_are_copied_on_another_stream_before_the_host_waits(rig):
-    context, calls = open_device().context, []
-
-    def spy(name, describe):
-        real = getattr(context, name)
-        return mock.patch.object(context, name, lambda *args: calls.append(describe(*args)) or real(*args))
-
     model, whole = model_of(), model_of()
     fit(whole, batch_size=8, epochs=1)
-    with (
-        streamed(),
-        spy("upload", lambda address, source, ahead: "A" if ahead else "u" * (source.size >= 8 * 4 * 4 + 1)),
-        spy("download", lambda *_: "d"),
-        rig.counting() as counts,
-    ):
+    with streamed(), traffic() as calls, rig.counting() as counts:
         fit(model, batch_size=8, epochs=1)
     assert_same(model, whole, exactly=True)
-    _, *chunks = [chunk for chunk in "".join(calls).split("d") if chunk]
-    assert len(chunks) >= 4
-    assert set(chunks) == {"AA"}  # both columns go ahead, and after the first chunk none is copied in turn
-    assert counts["stream waits"] == calls.count("A")
+    first, *later = between_waits(calls)
+    assert first == ["turn", "turn", "ahead", "ahead"]  # there are two columns
+    assert later == [["ahead", "ahead"]] * max(len(later), 4)
+    assert counts["stream waits"] == calls.count("ahead")
+
+
+def test_a_buffer_is_not_refilled_while_it_is_read_though_the_step_reports_nothing(cuda):
+    def add_up(batch):
+        total.assign(total + batch.sum(0))
+
+    total = nj.Variable(np.zeros(4, np.float32))
+    step = nj.function(add_up, device=cuda)
+    with streamed(), traffic() as calls:
+        nj.fit(step, X.round(), batch_size=8, verbose=False)
+    assert [words.count("ahead") for words in between_waits(calls)] == [1] * max(calls.count("ahead"), 5)
+    np.testing.assert_array_equal(total.numpy(), X.round().sum(0))
+
+
+def test_an_error_in_reading_ahead_loses_no_step(cuda):
+    def take(column, rows):
+        if isinstance(rows, np.ndarray) and 64 in rows:
+            raise OSError("the disk is gone")
+        return real(column, rows)
+
+    class Count(nj.callbacks.Callback):
+        def on_step_end(self, step, logs):
+            seen.append(step)
+
+    real, seen = Column.take, []
+    with streamed(), mock.patch.object(Column, "take", take), pytest.raises(OSError, match="the disk is gone"):
+        fit(model_of(), shuffle=False, callbacks=[Count()])
+    assert seen == [0, 1]
 
 
 @pytest.mark.parametrize("specialize", [False, True])

@@ -59,6 +59,8 @@ def lower(kernel: Kernel, signature: Signature, capability: Capability) -> Libra
         )
         for file in options.get("link") or ():
             library.add_linking_file(file)
+        # numba-cuda lists a device function once for each caller, and NVVM refuses two of one shared array.
+        library._llvm_strs = list(dict.fromkeys(library.llvm_strs))
         if any(name in module for name in toolkit.dispatcher.reshape_funcs for module in library.llvm_strs):
             library.add_linking_file(str(Path(toolkit.dispatcher.__file__).with_name("reshape_funcs.cu")))
         if library.use_cooperative:

@@ -45,7 +45,6 @@ class Region:
     start: int
     end: int
     is_temporary: bool
-    is_changed: bool = False
     offset: int | None = None  # in shared memory, if it lies there
 
     def holds(self, array: DeviceArray) -> bool:
@@ -57,12 +56,15 @@ class ResidentProgram(CudaProgram):
 
     Args:
         arena: the memory of intermediate values, which need not outlast a step.
-        changed: the variables that a step writes. The earlier ones have the first claim to shared memory.
+        state: the variables that a step reads and writes, which have the first claim to shared memory.
+        logs: those that it only writes a row of, which stay where they are.
     """
 
-    def __init__(self, device: CudaDevice, settings: Settings, arena: Array, changed: Sequence[Array]) -> None:
+    def __init__(
+        self, device: CudaDevice, settings: Settings, arena: Array, state: Sequence[Array], logs: Sequence[Array]
+    ) -> None:
         super().__init__(device, replace(settings, one_block=True))
-        self._temporary, self._changed = {arena.owner}, [array for array in changed if array.size]
+        self._temporary, self._state, self._logs = {arena.owner}, [array for array in state if array.size], logs
         self._parts: list[Launch] = []  # these keep the arrays alive
         self._steps = self.constant(np.zeros(1, np.int64))
 
@@ -78,15 +80,14 @@ class ResidentProgram(CudaProgram):
     def finish(self) -> None:
         assert not self.launches, f"{self.launches[0].kernel.__name__} should have declined `one_block`"
         arrays = [x for part in self._parts for x in leaves(part.args) if isinstance(x, DeviceArray) and x.size]
-        regions = _regions([*arrays, *self._changed], self._temporary)
-        changed = [next(region for region in regions if region.holds(array)) for array in self._changed]
-        for region in changed:
-            region.is_changed = True
-        shared = _place([*changed, *sorted(regions, key=lambda region: region.end - region.start)], room(self.device))
+        regions = _regions([*arrays, *self._state], self._temporary)
+        state = [region for region in regions if any(map(region.holds, self._state))]
+        movable = (region for region in regions if not any(map(region.holds, self._logs)))
+        shared = _place([*state, *sorted(movable, key=lambda region: region.end - region.start)], room(self.device))
         kept = [region for region in regions if region.offset is not None and not region.is_temporary]
         parts = tuple(Part(part.kernel, part.grid[0], _described(part.args, regions)) for part in self._parts)
         addresses = self.constant(np.array([region.start for region in regions], np.int64))
-        copies = self._copies(kept), self._copies(region for region in kept if region.is_changed)
+        copies = self._copies(kept), self._copies(region for region in kept if region in state)
         self.launch(_resident_kernel(parts), 1, THREADS, self._steps, addresses, *copies, shared=shared)
         super().finish()
 
@@ -229,12 +230,12 @@ def _resident_kernel(parts: tuple[Part, ...]) -> Kernel:
         f"    shared = cuda.shared.array(0, uint8, alignment={VECTOR})",
         "    copy(loaded, True)",
         "    for _ in range(steps[0]):",
-        *(f"        {line}" for n, part in enumerate(parts) for line in _calling(n, part.blocks)),
+        *([f"        {line}" for n, part in enumerate(parts) for line in _calling(n, part.blocks)] or ["        pass"]),
         "    copy(stored, False)",
     ]
     functions = [in_one_block(p.kernel, _played_thread) if p.blocks > 1 else in_one_block(p.kernel) for p in parts]
     makers = {f"args{n}": _maker(part.args) for n, part in enumerate(parts)}
-    return kernel_from(lines, functions, copy=_copy, play=_play, uint8=np.uint8, **makers)
+    return kernel_from(lines, functions, (THREADS, 1), copy=_copy, play=_play, uint8=np.uint8, **makers)
 
 
 def _calling(n: int, blocks: int) -> Iterator[str]:

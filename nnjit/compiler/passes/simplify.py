@@ -81,13 +81,22 @@ def _is_about_the_mean(spread: Node) -> bool:
 
 def join_bias_gradients(graph: Graph, settings: Settings) -> Graph:
     """On a GPU, a bias's gradient is summed in the launch that makes the weight's."""
+
+    def is_built_in(node: Node) -> bool:
+        kernel, _ = choose(node, open_device(node.device), settings)
+        return bool(kernel and kernel.is_built_in)
+
     products: dict[Node, Node] = {}  # by the sum that each takes in
     for node in graph.nodes:
         if isinstance(node.op, LinearWeightGradient | Conv2dWeightGradient) and node.device != "cpu":
-            (cotangent, x), (kernel, _) = node.inputs, choose(node, open_device(node.device), settings)
+            cotangent, x = node.inputs
             wanted = WeightAndBiasGradients(node.op).bias_gradient(cotangent.ndim), node.device
             sums = (n for n in graph.consumers[cotangent] if (n.op, n.device) == wanted and n.serial > x.node.serial)
-            if kernel and kernel.is_built_in and (total := next((n for n in sums if n not in products), None)):
+            if (
+                (total := next((n for n in sums if n not in products), None))
+                and is_built_in(total)
+                and is_built_in(node)
+            ):
                 products[total] = node
     if not products or any(node.op.on_host for node in graph.nodes):  # a jump might lie between the two
         return graph

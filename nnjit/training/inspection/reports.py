@@ -31,7 +31,7 @@ from nnjit.training.runtime import Runtime
 from nnjit.training.state import USUAL_BATCH, State
 from nnjit.training.tasks import Task, train
 
-RESIDENT = "Over a data set, one block runs many steps in one launch, with portable kernels and in full precision."
+RESIDENT = "In `fit`, one block runs many steps in one launch, in full precision and with its own choice of kernels."
 
 
 def summary(state: State) -> Report:
@@ -166,7 +166,7 @@ def explain_graph(
             if getattr(open_device(name), "simulated", False)
         ),
     ]
-    if binding and forward and uses_gpu(binding):
+    if binding and graph.effects and uses_gpu(binding):
         objection = resident().objection(binding, engine.settings)
         notes += [f"Each step has launches of its own: {objection}." if objection else RESIDENT]
     reasons = [*engine.placer.notes, *passed_over]
