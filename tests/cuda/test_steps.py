@@ -247,7 +247,7 @@ def test_an_error_in_reading_ahead_loses_no_step(cuda):
     assert seen == [0, 1]
 
 
-@pytest.mark.parametrize("specialize", [False, True])
+@pytest.mark.parametrize("specialize", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_rows_that_were_read_ahead_are_not_used_for_other_data(cuda, specialize):
     class Stop(nj.callbacks.Callback):
         def on_step_end(self, *_):

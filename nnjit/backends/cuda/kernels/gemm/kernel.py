@@ -83,6 +83,13 @@ def product_kernel(side: int, precision: str, finish: Finish, can_sum_columns: b
         left_operand: Operand, right_operand: Operand, output: Output, schedule: Schedule, tree: Tree, also: ColumnSums
     ) -> None:
         crew = Crew(cuda.threadIdx.y if has_crews else 0, cuda.blockDim.y if has_crews else 1, threads)
+        if can_sum_columns:  # noqa: SIM102 (Numba prunes this branch, which spares a quarter of the compile)
+            # It leaves before anything else is worked out, or the largest tile would spill.
+            if also.totals.size > 0 and uint32(cuda.blockIdx.x + schedule.tiles_across) >= uint32(cuda.gridDim.x):
+                _, across, first, end, _ = assignment(schedule, crew)
+                first_column, last_column = columns_from(output, uint32(across * side))
+                sum_columns(also, crew, tree, first_column, last_column, range(first, end))
+                return
         own = uint32(crew.rank * (2 * entries_length + 4 * stage_length))
         entries = ptx.onward(cuda.shared.array(0, int32, alignment=16), own)
         stages = ptx.onward(cuda.shared.array(0, word, alignment=16), own + 2 * entries_length)
@@ -92,11 +99,6 @@ def product_kernel(side: int, precision: str, finish: Finish, can_sum_columns: b
 
         down, across, first, end, rounds = assignment(schedule, crew)
         row, column = uint32(down * side), uint32(across * side)
-        if can_sum_columns:  # noqa: SIM102 (Numba prunes this branch, which spares a quarter of the compile)
-            if row == output.starts.size:
-                first_column, last_column = columns_from(output, column)
-                sum_columns(also, crew, tree, first_column, last_column, range(first, end))
-                return
         left = new_loader(left_operand, side, row, entries, patches[0])
         right = new_loader(right_operand, side, column, ptx.onward(entries, entries_length), patches[1])
         left_word, right_word = look_up(left, first), look_up(right, first)

@@ -97,12 +97,11 @@ def _launch_tiled(
     nodes = tiles * product.groups, nodes_in_tree(splits)
     tree = Tree(program.scratch((*nodes, side * side), np.float32), program.constant(np.zeros(nodes, np.uint32)))
     is_plain = finish is finishing(None, output.data.dtype).finish  # one kernel serves all that have no epilogue
-    kernel, shared = (
-        product_kernel(side, precision, finish, can_sum_columns=is_plain),
-        shared_bytes(side, precision, crews),
-    )
+    kernel = product_kernel(side, precision, finish, can_sum_columns=is_plain)
     grid, block = (tiles, splits, product.groups), (threads_for(side), crews)
-    program.launch(kernel, grid, block, left, right, output, schedule, tree, also, shared=shared)
+    program.launch(
+        kernel, grid, block, left, right, output, schedule, tree, also, shared=shared_bytes(side, precision, crews)
+    )
 
 
 def _schedule(program: CudaProgram, product: Product, side: int) -> Schedule:
