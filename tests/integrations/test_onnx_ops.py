@@ -41,10 +41,14 @@ def leaves(cls):
     return set().union(*map(leaves, own)) if own else {cls}
 
 
+def is_exported(op_type):
+    return op_type in RULES or (has_decomposition(op_type) and op_type not in REFUSALS)
+
+
 def test_every_op_has_a_rule_or_a_reason():
     only_in_training = {Commit, elementwise.Update, norm.Pooled, reduce.SquaredNorm, scatter.ScatterInPlace}
     never_in_a_net = only_in_training | {op for op in leaves(Op) if op.__module__ in MACHINERY}
-    decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys()
+    decomposed = set(filter(has_decomposition, leaves(Op))) - RULES.keys() - REFUSALS.keys()
     groups = [RULES.keys(), decomposed, REFUSALS.keys(), SOURCES, leaves(ModeDependent), never_in_a_net]
     assert set().union(*groups) == leaves(Op)
     assert sum(map(len, groups)) == len(leaves(Op))
@@ -57,7 +61,7 @@ def test_every_primitive_has_a_form():
 @both_floats
 @pytest.mark.parametrize(
     "op_type",
-    [op for op in ROWS if (op in RULES or has_decomposition(op)) and op is not norm.Moments],  # its test is the next
+    [op for op in ROWS if is_exported(op) and op is not norm.Moments],  # whose test is the next
     ids=lambda op_type: op_type.__name__,
 )
 @given(data=st.data())

@@ -10,6 +10,7 @@ from nnjit.io.onnx.builder import Body, Builder, Tensor
 from nnjit.ops import conv, dense, host, index, pool, resize, slices, sparse
 from nnjit.ops.control import Cond, Loop
 from nnjit.ops.grad import Grad
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.transforms.decompose import decomposition, has_decomposition, narrowed, read_outputs
 
 Rule: TypeAlias = Callable[..., Any]
@@ -39,6 +40,7 @@ REFUSALS: dict[type[Op], str] = {
             slices.SliceGradient,
             sparse.SparseLinearValueGradient,
             sparse.SparseLinearWeightGradient,
+            WeightAndBiasGradients,
         ),
         GRADIENT,
     ),
