@@ -135,7 +135,7 @@ def test_what_cannot_run_is_not_passed_and_says_why(rig, tmp_path):
         "cublas": "PyTorch is not installed",
         "memcheck": "compute-sanitizer is not on PATH",
     }
-    assert stages["kernels"]["Found"] == "checks: 3 passed, 1 not run (the kernel declines every case on this card)"
+    assert stages["kernels"]["Found"] == "checks: 4 passed, 1 not run (the kernel declines every case on this card)"
     assert table(report, "Workload")["tiny"]["Over graphs"] == "-"
     assert list(table(report, "Precision")) == ["full"]
     assert "tf32 and bf16 are not run" in report
