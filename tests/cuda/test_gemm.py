@@ -149,7 +149,8 @@ def test_float64_in_several_tiles_and_parts(cuda):
         return np.random.default_rng(shape).standard_normal(shape)
 
     passes = *linear_passes(150, 300, 70, doubles), *conv_passes(3, 6, 10, (9, 8), 3, padding=1, groups=2, make=doubles)
-    for case in *passes, Case(Matmul(), [doubles(3, 70, 130), doubles(3, 130, 9)]):
+    stack, no_rows = Case(Matmul(), [doubles(3, 70, 130), doubles(3, 130, 9)]), linear_passes(0, 5, 3, doubles)[2]
+    for case in *passes, stack, no_rows:
         assert choice_for(case).kernel.name == "tiled_float64_product"
         assert_close(*run_both_ways(case), *run(case, "reference"))
 

@@ -247,6 +247,11 @@ def test_a_sum_of_nothing_is_zero(cuda, entry):
     assert_passes_gates(entry, case)
 
 
+def test_a_depthwise_weight_gradient_of_no_images_is_zero(cuda):
+    [dweight] = run(conv_passes(0, 8, 8, (4, 4), 3, groups=8)[2], cuda)
+    np.testing.assert_array_equal(dweight, np.zeros((8, 1, 3, 3), np.float32), strict=True)
+
+
 def test_a_grid_smaller_than_the_array_covers_it(rig, monkeypatch):
     monkeypatch.setattr(open_device(), "multiprocessors", 1)
     check_op(Case(Broadcast((3, 70, 99)), [floats(70, 1)]), "cuda", gradient=False)
