@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nnjit.backends.cuda.kernels.elementwise import apply_formula
+from nnjit.backends.cuda.kernels.elementwise import apply_epilogue
 from nnjit.backends.cuda.resident import ResidentProgram, room
 from nnjit.backends.device import Settings
 from nnjit.backends.devices import open_device
@@ -18,7 +18,7 @@ from nnjit.ops.feed import Record, TakeBatch
 
 # Past these, one multiprocessor is estimated to take longer than the launches that it would spare.
 MOST_MULTIPLY_ADDS, MOST_BYTES_MOVED = 2**21, 2**22
-MOST_NODES = 100  # which take about half a minute to compile
+MOST_NODES = 100  # to bound the time that it takes to compile
 
 
 def objection(binding: Binding, settings: Settings) -> str | None:
@@ -60,7 +60,7 @@ def resident_program(binding: Binding, settings: Settings) -> ResidentProgram:
             apart = call.epilogue if call.epilogue and not kernel.fuses else None
             kernel.lower(program, replace(call, epilogue=None) if apart else call)
             if apart:
-                apply_formula(program, apart.formula, call.output.dtype, [call.output, *apart.operands], call.outputs)
+                apply_epilogue(program, apart, call.output)
             program.end_node()
     return program
 

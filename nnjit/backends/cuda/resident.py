@@ -19,6 +19,7 @@ from nnjit.backends.cuda.array import DeviceArray, Memory
 from nnjit.backends.cuda.context import Kernel, Launch
 from nnjit.backends.cuda.one_block import in_one_block, kernel_from
 from nnjit.backends.cuda.program import CudaProgram
+from nnjit.backends.cuda.ptx import VECTOR_BYTES
 from nnjit.backends.cuda.threads import THREADS, inline
 from nnjit.backends.cuda.toolkit import cuda, intrinsic
 from nnjit.backends.device import Array, Settings
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
     from nnjit.backends.cuda.device import CudaDevice
 
-WORD, VECTOR = 4, 16  # bytes
+WORD = 4  # bytes
 TURN_BYTES = THREADS * WORD  # at the start of shared memory: the thread of a larger grid that each one now plays
 STATIC_BYTES = 24 << 10  # left for the kernels' own shared arrays
 
@@ -117,7 +118,7 @@ def _place(regions: Iterable[Region], room: int) -> int:
     """Give shared memory to each region that still fits and can be copied in words. Returns the bytes needed."""
     used = 0
     for region in regions:
-        start, size = used + (region.start - used) % VECTOR, region.end - region.start
+        start, size = used + (region.start - used) % VECTOR_BYTES, region.end - region.start
         is_movable = region.is_temporary or region.start % WORD == size % WORD == 0
         if region.offset is None and is_movable and start + size <= room:
             region.offset, used = TURN_BYTES + start, start + size
@@ -202,17 +203,17 @@ def _maker(arguments: Group) -> Any:
 
 @inline
 def _played_thread() -> np.int64:
-    return np.int64(cuda.shared.array(0, np.uint32, alignment=VECTOR)[cuda.threadIdx.x])
+    return np.int64(cuda.shared.array(0, np.uint32, alignment=VECTOR_BYTES)[cuda.threadIdx.x])
 
 
 @inline
 def _play(block: int) -> None:
-    cuda.shared.array(0, np.uint32, alignment=VECTOR)[cuda.threadIdx.x] = block * THREADS + cuda.threadIdx.x
+    cuda.shared.array(0, np.uint32, alignment=VECTOR_BYTES)[cuda.threadIdx.x] = block * THREADS + cuda.threadIdx.x
 
 
 @inline
 def _copy(copies: Array, inward: bool) -> None:
-    shared = cuda.shared.array(0, np.uint32, alignment=VECTOR)
+    shared = cuda.shared.array(0, np.uint32, alignment=VECTOR_BYTES)
     for row in range(len(copies)):
         home, first = ptx.array_at(copies[row, 0], copies[row, 2], shared), copies[row, 1]
         for word in range(cuda.threadIdx.x, len(home), THREADS):
@@ -227,7 +228,7 @@ def _copy(copies: Array, inward: bool) -> None:
 def _resident_kernel(parts: tuple[Part, ...]) -> Kernel:
     lines = [
         "def resident_steps(steps, addresses, loaded, stored):",
-        f"    shared = cuda.shared.array(0, uint8, alignment={VECTOR})",
+        f"    shared = cuda.shared.array(0, uint8, alignment={VECTOR_BYTES})",
         "    copy(loaded, True)",
         "    for _ in range(steps[0]):",
         *([f"        {line}" for n, part in enumerate(parts) for line in _calling(n, part.blocks)] or ["        pass"]),

@@ -13,7 +13,7 @@ from nnjit.backends.cuda.kernels.team import needs_whole_gpu
 from nnjit.backends.cuda.program import CudaProgram
 from nnjit.backends.cuda.threads import THREADS, my_share
 from nnjit.backends.device import Array
-from nnjit.backends.registry import Call, kernel
+from nnjit.backends.registry import Call, Epilogue, kernel
 from nnjit.backends.strides import flat, walk
 from nnjit.ops.elementwise import Map, Update
 from nnjit.scalar import Formula
@@ -38,6 +38,12 @@ def apply_formula(
         *constants(code, dtype),
         may_follow=outputs[0].ndim <= 1,
     )
+
+
+def apply_epilogue(program: CudaProgram, epilogue: Epilogue, output: Array) -> None:
+    """In a launch of its own, for a kernel that does not apply it."""
+    data = flat(output)
+    apply_formula(program, epilogue.formula, data.dtype, [data, *map(flat, epilogue.operands)], [data])
 
 
 def _strided_source(code: Code, arity: int) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnjit.backends.cuda.kernels.elementwise import apply_formula
+from nnjit.backends.cuda.kernels.elementwise import apply_epilogue
 from nnjit.backends.cuda.kernels.epilogue import Finish, finishing
 from nnjit.backends.cuda.kernels.gemm import float64, packed, packing
 from nnjit.backends.cuda.kernels.gemm.column_sums import ColumnSums
@@ -49,7 +49,7 @@ def launch_product(
         if column_sums is not None:
             lower_part(program, Call(Reduce("sum", (0,)), [product.right.array], [column_sums], [(0, 1), (0,)]))
     if apart:
-        apply_formula(program, apart.formula, data.dtype, [data, *map(flat, apart.operands)], [data])
+        apply_epilogue(program, apart, target)
 
 
 def launch_float64_product(program: CudaProgram, product: Product, target: Array, bias: Array | None) -> None:
@@ -131,11 +131,8 @@ def _launch_packed(program: CudaProgram, product: Product, precision: str, outpu
 
 def _pack(program: CudaProgram, matrix: Matrix, spans: np.ndarray, precision: str, is_left: bool) -> Array:
     """A copy of `matrix` as `packed_product` takes it. Each tile has the stages that its row of `spans` gives."""
-    side, depth, stages = (
-        packed.ROWS if is_left else packed.COLUMNS,
-        packed.stage_depth(precision),
-        int(spans[:, 1].max()),
-    )
+    side = packed.ROWS if is_left else packed.COLUMNS
+    depth, stages = packed.stage_depth(precision), int(spans[:, 1].max())
     tiles, strips, steps_each = len(spans), side // packing.STRIP, depth // STEP
     shape = tiles, stages * packed.STAGE_SLICES, strips, packing.SLICE
     copy = program.scratch(shape, np.float32 if precision == "full" else np.uint32)
