@@ -17,8 +17,10 @@ from nnjit.backends.registry import CHAINS, Call, choose
 from nnjit.compiler.settings import PRECISIONS
 from nnjit.graph import Node, Spec, placeholder
 from nnjit.ops.activation import RELU
+from nnjit.ops.conv import Conv2dWeightGradient, Convolution
 from nnjit.ops.dense import Linear
 from nnjit.ops.matrix_product import Matmul
+from nnjit.ops.weight_and_bias import WeightAndBiasGradients
 from nnjit.testing import Case, cases
 from nnjit.testing.comparison import run
 from nnjit.testing.table import ROWS
@@ -151,7 +153,9 @@ def test_float64_in_several_tiles_and_parts(cuda):
     passes = *linear_passes(150, 300, 70, doubles), *conv_passes(3, 6, 10, (9, 8), 3, padding=1, groups=2, make=doubles)
     stack, no_rows = Case(Matmul(), [doubles(3, 70, 130), doubles(3, 130, 9)]), linear_passes(0, 5, 3, doubles)[2]
     for case in *passes, stack, no_rows:
-        assert choice_for(case).kernel.name == "tiled_float64_product"
+        kernel, passed_over = choice_for(case, "tf32")
+        assert kernel.name == "tiled_float64_product"
+        assert ["takes float32, not float64" in objection for objection in passed_over] == [True, True]
         assert_close(*run_both_ways(case), *run(case, "reference"))
 
 
@@ -344,7 +348,10 @@ def test_a_tiling_takes_bounded_memory(precision, rows, columns, depth):
 def test_the_order_of_each_chain(cuda):
     open_device()
     for op_type in ops.LAYOUTS:
-        first, second, *_, last = (kernel.name for kernel in CHAINS[op_type, "cuda"])
+        first, second, *between, last = (kernel.name for kernel in CHAINS[op_type, "cuda"])
+        depthwise = ["depthwise_conv2d" + "_weight_gradient" * (op_type is Conv2dWeightGradient)]
+        float64 = ["tiled_float64_product"] * (op_type is not WeightAndBiasGradients)
+        assert between == float64 + depthwise * issubclass(op_type, Convolution)
         assert (first, second, last.partition("_")[0]) == ("tensor_core_product", "tiled_product", "portable")
 
 
@@ -370,6 +377,7 @@ def test_what_no_tuned_kernel_takes(cuda, case, reason):
     kernel, passed_over = choice_for(case, "tf32")
     assert not kernel.tuned
     assert [reason in objection for objection in passed_over[:2]] == [True, True]
+    assert "takes float64, not float32" in passed_over[2]
 
 
 def test_several_filters_for_each_channel_are_tiled_only_when_they_must_round(cuda):
